@@ -1,0 +1,1 @@
+"""Steppe, a workload orchestrator. Its submodules are internal."""

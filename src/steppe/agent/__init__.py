@@ -1,0 +1,1 @@
+"""Wires a server, a client and the HTTP API into one process."""

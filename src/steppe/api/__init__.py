@@ -1,0 +1,1 @@
+"""HTTP routes, and Nomad's JSON views of the records."""

@@ -1,0 +1,1 @@
+"""The CSI protocol and the built-in plugin. Knows nothing of allocations."""

@@ -1,0 +1,1 @@
+"""HCL syntax and evaluation, with positions. Knows nothing of jobs."""

@@ -1,0 +1,1 @@
+"""Durability and leadership. Knows nothing of what the rows mean."""

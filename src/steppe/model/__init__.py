@@ -1,0 +1,1 @@
+"""Frozen records, one module per noun. No I/O and no clock."""

@@ -1,0 +1,1 @@
+"""Messages and transport between agents."""

@@ -1,0 +1,1 @@
+"""The broker, workers, plan applier and controllers. Speaks no HTTP."""

@@ -1,0 +1,1 @@
+"""Job, volume, pool, policy and agent files: decoding, defaults, validation and diff."""

@@ -1,0 +1,1 @@
+"""Tables, indexes, snapshots, transactions and invariants. No I/O and no clock."""
