@@ -1,0 +1,1 @@
+"""The canonical job: a jobspec with every default filled in."""

@@ -1,0 +1,62 @@
+"""Tasks that run together on one node."""
+
+from collections.abc import Iterator
+
+from msgspec import field
+
+from steppe.model.job.block import Block
+from steppe.model.job.identity import Consul
+from steppe.model.job.placement import Affinity, Constraint, Spread
+from steppe.model.job.policies import (
+    DisconnectStrategy,
+    MigrateStrategy,
+    ReschedulePolicy,
+    RestartPolicy,
+    ScalingPolicy,
+    UpdateStrategy,
+)
+from steppe.model.job.resources import EphemeralDisk, Network
+from steppe.model.job.service import Service
+from steppe.model.job.task import Task
+from steppe.model.job.volumes import VolumeRequest
+
+
+class TaskGroup(Block, frozen=True):
+    """The job's policies are merged in. A batch job has no `update`, and a system job no `reschedule_policy`."""
+
+    name: str = ""
+    count: int = 1
+    tasks: tuple[Task, ...] = ()
+    meta: dict[str, str] = field(default_factory=dict)
+    constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    ephemeral_disk: EphemeralDisk = EphemeralDisk()
+    networks: tuple[Network, ...] = ()
+    volumes: dict[str, VolumeRequest] = field(default_factory=dict)
+    services: tuple[Service, ...] = ()
+    consul: Consul | None = None
+    restart_policy: RestartPolicy = RestartPolicy()
+    reschedule_policy: ReschedulePolicy | None = None
+    update: UpdateStrategy | None = None
+    migrate: MigrateStrategy | None = None
+    disconnect: DisconnectStrategy | None = None
+    scaling: ScalingPolicy | None = None
+    shutdown_delay_ns: int | None = None
+    max_run_duration_ns: int | None = None
+    # Older spellings of `disconnect`, kept only so that validation can point to it.
+    max_client_disconnect_ns: int | None = None
+    stop_after_client_disconnect_ns: int | None = None
+    prevent_reschedule_on_lost: bool = False
+
+    def task(self, name: str) -> Task | None:
+        for task in self.tasks:
+            if task.name == name:
+                return task
+        return None
+
+    def all_services(self) -> Iterator[Service]:
+        """The group's own services, then those of its tasks."""
+        yield from self.services
+        for task in self.tasks:
+            yield from task.services

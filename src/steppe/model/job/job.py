@@ -1,0 +1,110 @@
+"""One version of a job."""
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import field
+
+from steppe.model.job.block import Block
+from steppe.model.job.group import TaskGroup
+from steppe.model.job.placement import Affinity, Constraint, Spread
+from steppe.model.job.policies import JobUpdate, ParameterizedJob, Periodic
+
+
+class JobType(StrEnum):
+    SERVICE = "service"
+    BATCH = "batch"
+    SYSTEM = "system"
+    SYSBATCH = "sysbatch"
+
+
+class JobStatus(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    DEAD = "dead"
+
+
+class VersionTag(Block, frozen=True):
+    name: str = ""
+    description: str = ""
+    tagged_time_ns: int = 0
+
+
+class Link(Block, frozen=True):
+    label: str = ""
+    url: str = ""
+
+
+class JobUI(Block, frozen=True):
+    description: str = ""
+    links: tuple[Link, ...] = ()
+
+
+class Job(Block, frozen=True):
+    id: str = ""
+    name: str = ""
+    namespace: str = "default"
+    region: str = "global"
+    type: str = "service"
+    priority: int = 50
+    all_at_once: bool = False
+    datacenters: tuple[str, ...] = ("*",)
+    node_pool: str = "default"
+    constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+    task_groups: tuple[TaskGroup, ...] = ()
+    update: JobUpdate = JobUpdate()
+    periodic: Periodic | None = None
+    parameterized_job: ParameterizedJob | None = None
+    multiregion: dict[str, Any] | None = None
+    meta: dict[str, str] = field(default_factory=dict)
+    ui: JobUI | None = None
+    consul_namespace: str = ""
+    vault_namespace: str = ""
+    stop: bool = False
+    # Set on the children of periodic and parameterized jobs.
+    parent_id: str = ""
+    dispatched: bool = False
+    dispatch_idempotency_token: str = ""
+    payload: bytes = b""
+    # Set by the server.
+    nomad_token_id: str = ""
+    status: str = "pending"
+    status_description: str = ""
+    stable: bool = False
+    version: int = 0
+    version_tag: VersionTag | None = None
+    submit_time_ns: int = 0
+    create_index: int = 0
+    modify_index: int = 0
+    job_modify_index: int = 0
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.id
+
+    @property
+    def is_system(self) -> bool:
+        """Whether it runs once on every node."""
+        return self.type in ("system", "sysbatch")
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether its tasks run to completion."""
+        return self.type in ("batch", "sysbatch")
+
+    @property
+    def is_parameterized(self) -> bool:
+        return self.parameterized_job is not None and not self.dispatched
+
+    @property
+    def is_parent(self) -> bool:
+        """Whether it only launches children, and has no allocations of its own."""
+        return self.periodic is not None or self.is_parameterized
+
+    def group(self, name: str) -> TaskGroup | None:
+        for group in self.task_groups:
+            if group.name == name:
+                return group
+        return None

@@ -1,0 +1,1 @@
+"""The `config` block of each task driver."""

@@ -1,0 +1,1 @@
+"""Job documents: decoding, encoding, validation and differences."""
