@@ -1,0 +1,162 @@
+"""Checks the types in a job document, and puts its keys in their usual spelling."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Final
+
+from msgspec import inspect
+
+from steppe.errors import Invalid
+from steppe.model.job.job import Job
+from steppe.model.job.policies import MigrateStrategy, ReschedulePolicy, UpdateStrategy
+from steppe.model.job.service import CheckRestart, Service
+from steppe.model.job.task import LogConfig
+
+Document = dict[str, Any]
+_Reader = Callable[[Any], Any]
+
+MAX_NESTING: Final = 32
+
+_INT64: Final = 2**63
+_KIND_NAMES: Final[dict[type, str]] = {
+    str: "a string",
+    int: "a whole number",
+    float: "a decimal number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    type(None): "null",
+}
+_SCALARS: Final[dict[type, type]] = {
+    inspect.StrType: str,
+    inspect.BytesType: str,
+    inspect.IntType: int,
+    inspect.BoolType: bool,
+}
+# Keys that a document may hold and a record does not: their values end up elsewhere.
+_INPUT_ONLY: Final[dict[type, dict[str, type]]] = {
+    Job: {"Update": UpdateStrategy, "Reschedule": ReschedulePolicy, "Migrate": MigrateStrategy},
+    Service: {"CheckRestart": CheckRestart},
+    LogConfig: {"Enabled": bool},
+}
+
+
+class _Mistake(Exception):
+    """Gathers its path as it rises, so that a good document pays nothing for paths."""
+
+    path = ""
+
+
+def clean(document: object) -> Document:
+    """A copy without nulls and unknown keys, in which every value has the type of its field."""
+    try:
+        cleaned: Document = _job_reader()(document)
+    except _Mistake as mistake:
+        raise Invalid(f"Job{mistake.path} {mistake}") from None
+    return cleaned
+
+
+@functools.cache
+def _job_reader() -> _Reader:
+    return _reader(inspect.type_info(Job))
+
+
+def _wrong(value: object, wanted: type) -> _Mistake:
+    if type(value) is wanted:
+        return _Mistake("is too large a number")
+    return _Mistake(f"must be {_KIND_NAMES[wanted]}, not {_KIND_NAMES.get(type(value), type(value).__name__)}")
+
+
+def _required(kind: inspect.Type) -> inspect.Type:
+    if isinstance(kind, inspect.UnionType):
+        return next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+    return kind
+
+
+def _reader(kind: inspect.Type) -> _Reader:
+    match kind:
+        case inspect.StructType():
+            return _block_reader(kind)
+        case inspect.VarTupleType():
+            return functools.partial(_read_list, _reader(kind.item_type))
+        case inspect.DictType():
+            return functools.partial(_read_map, _reader(kind.value_type))
+        case inspect.StrType():
+            return _read_text
+    return _read_free_form
+
+
+def _block_reader(block: inspect.StructType) -> _Reader:
+    kinds = {field.encode_name: _required(field.type) for field in block.fields}
+    kinds |= {name: inspect.type_info(kind) for name, kind in _INPUT_ONLY.get(block.cls, {}).items()}
+    fields = {name: (name, _SCALARS.get(type(kind)), _reader(kind)) for name, kind in kinds.items()}
+    fields |= {name.lower(): field for name, field in fields.items()}
+
+    def read_block(value: Any) -> Document:
+        if type(value) is not dict:
+            raise _wrong(value, dict)
+        cleaned = {}
+        for key, item in value.items():
+            if item is None or (field := fields.get(key) or fields.get(key.lower())) is None:
+                continue
+            name, scalar, read = field
+            try:
+                if scalar is None:
+                    item = read(item)
+                elif type(item) is not scalar or (scalar is int and not -_INT64 <= item < _INT64):
+                    raise _wrong(item, scalar)
+            except _Mistake as mistake:
+                mistake.path = f".{name}{mistake.path}"
+                raise
+            cleaned[name] = item
+        return cleaned
+
+    return read_block
+
+
+def _read_list(read: _Reader, value: Any) -> list[Any]:
+    if type(value) not in (list, tuple):
+        raise _wrong(value, list)
+    items = []
+    try:
+        for item in value:
+            items.append(read(item))
+    except _Mistake as mistake:
+        mistake.path = f"[{len(items)}]{mistake.path}"
+        raise
+    return items
+
+
+def _read_map(read: _Reader, value: Any) -> Document:
+    if type(value) is not dict:
+        raise _wrong(value, dict)
+    items = {}
+    for key, item in value.items():
+        try:
+            items[key] = read(item)
+        except _Mistake as mistake:
+            mistake.path = f"[{key!r}]{mistake.path}"
+            raise
+    return items
+
+
+def _read_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if type(value) is not str:
+        raise _wrong(value, str)
+    return value
+
+
+def _read_free_form(value: Any, depth: int = 1) -> Any:
+    """Copies part of a driver's config, or of another block that has no fixed keys."""
+    kind = type(value)
+    if kind is int and not -_INT64 <= value < _INT64:
+        raise _wrong(value, int)
+    if kind not in (dict, list, tuple):
+        return value
+    if depth > MAX_NESTING:
+        raise _Mistake(f"is nested more than {MAX_NESTING} levels deep")
+    if kind is dict:
+        return {key: _read_free_form(item, depth + 1) for key, item in value.items()}
+    return [_read_free_form(item, depth + 1) for item in value]
