@@ -1,0 +1,34 @@
+"""What the store needs of a journal: a log of opaque entries, and a checkpoint that stands for its beginning."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import NamedTuple, Protocol
+
+from steppe.errors import Unavailable
+
+
+class JournalError(Unavailable):
+    """The journal could not be opened, read or written."""
+
+
+class Entry(NamedTuple):
+    """`index` is that of the last transaction in `data`. All chunks of a checkpoint have the same one."""
+
+    index: int
+    data: bytes
+    checkpoint: bool = False
+
+
+class Journal(Protocol):
+    async def open(self, new_format: int) -> int:
+        """Returns the format version of the stored data. An empty journal is marked with `new_format`."""
+
+    def read(self) -> AsyncIterator[Entry]:
+        """The chunks of the newest whole checkpoint, then the entries after it."""
+
+    async def append(self, after: int, entry: Entry) -> None:
+        """Makes the entry durable, all or nothing, as the next one after index `after`."""
+
+    async def checkpoint(self, index: int, chunks: AsyncIterable[bytes]) -> None:
+        """Stores the whole state at `index`, while appends go on, then drops what it makes needless."""
+
+    async def close(self) -> None: ...

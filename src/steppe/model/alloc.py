@@ -1,0 +1,185 @@
+"""An allocation: one group of one job version on one node.
+
+There can be millions, so these records are stored by position: a new field goes last, with a default.
+"""
+
+from enum import StrEnum
+
+from steppe.model.metrics import Metrics, NodeScore
+from steppe.model.record import Record
+
+JobKey = tuple[str, str]  # Namespace and ID.
+
+
+class JobRef(Record, array_like=True):
+    """One version of a job. A purged job starts again at version 0, so `create_index` is part of its name."""
+
+    namespace: str
+    id: str
+    create_index: int
+    version: int
+
+    @property
+    def key(self) -> JobKey:
+        return self.namespace, self.id
+
+
+class Desired(StrEnum):
+    RUN = "run"
+    STOP = "stop"
+    EVICT = "evict"
+
+
+class ClientStatus(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    UNKNOWN = "unknown"
+    COMPLETE = "complete"
+    FAILED = "failed"
+    LOST = "lost"
+
+
+ENDED = frozenset({ClientStatus.COMPLETE, ClientStatus.FAILED, ClientStatus.LOST})
+
+
+class Resources(Record, array_like=True):
+    """The totals of a group. Each task's share is in the job. `cpu_mhz` includes the worth of reserved cores."""
+
+    cpu_mhz: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    oversubscribed: bool = False  # Whether the tasks' memory_max holds.
+
+
+class Port(Record, array_like=True):
+    label: str
+    value: int
+    host_ip: str
+    to: int = 0
+    task: str = ""  # Set for a port of a task's own `resources { network }` block.
+    ignore_collision: bool = False
+
+
+class Cores(Record, array_like=True):
+    task: str
+    ids: tuple[int, ...]
+
+
+class VolumeKind(StrEnum):
+    STATIC = "static"
+    HOST = "host"
+    CSI = "csi"
+
+
+class VolumeBinding(Record, array_like=True):
+    """A group's `volume` block, resolved once. `volume_id` is a static volume's name, or else the volume's ID."""
+
+    label: str
+    kind: VolumeKind
+    volume_id: str
+    access_mode: str = ""
+    read_only: bool = False
+    sticky: bool = False
+
+
+class Reschedule(Record, array_like=True):
+    time_ns: int
+    previous_alloc_id: str
+    previous_node_id: str
+    delay_ns: int
+
+
+class TaskEvent(Record):
+    """`details` holds Nomad's keys, such as "exit_code", "signal" and "restart_reason"."""
+
+    type: str
+    time_ns: int
+    message: str = ""
+    details: dict[str, str] = {}
+    fails_task: bool = False
+
+
+class TaskPhase(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    DEAD = "dead"
+
+
+class TaskState(Record):
+    phase: TaskPhase = TaskPhase.PENDING
+    failed: bool = False
+    restarts: int = 0
+    last_restart_ns: int = 0
+    started_ns: int = 0
+    finished_ns: int = 0
+    events: tuple[TaskEvent, ...] = ()
+
+
+class NetworkStatus(Record):
+    interface: str = ""
+    address: str = ""
+
+
+class Report(Record):
+    """All that a client says of an allocation. `healthy` speaks of the deployment `deployment_id` only."""
+
+    alloc_id: str
+    status: ClientStatus
+    description: str = ""
+    tasks: dict[str, TaskState] = {}
+    deployment_id: str = ""
+    healthy: bool | None = None
+    network: NetworkStatus | None = None
+
+
+class Alloc(Record, array_like=True):
+    id: str
+    job: JobRef
+    group: str
+    index: int
+    node_id: str
+    eval_id: str
+    resources: Resources
+    per_node: bool = False  # Of a system or sysbatch job, whose slots go by node.
+    ports: tuple[Port, ...] = ()
+    cores: tuple[Cores, ...] = ()
+    volumes: tuple[VolumeBinding, ...] = ()
+    metrics: Metrics | None = None
+    scores: tuple[NodeScore, ...] = ()  # Best first.
+    deployment_id: str = ""
+    canary: bool = False
+    previous_id: str = ""
+    reschedules: tuple[Reschedule, ...] = ()
+    preempted: tuple[str, ...] = ()
+    create_time_ns: int = 0
+    modify_time_ns: int = 0
+    create_index: int = 0
+    modify_index: int = 0
+    order_index: int = 0  # When the servers last changed something that the client acts on.
+    desired: Desired = Desired.RUN
+    desired_description: str = ""
+    migrate: bool = False  # A drain or an operator wants it replaced.
+    no_shutdown_delay: bool = False
+    next_id: str = ""
+    preempted_by: str = ""
+    status: ClientStatus = ClientStatus.PENDING
+    description: str = ""
+    tasks: dict[str, TaskState] | None = None
+    healthy: bool | None = None
+    health_time_ns: int = 0
+    network: NetworkStatus | None = None
+    unknown_since_ns: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.job.id}.{self.group}[{self.index}]"
+
+    @property
+    def ended(self) -> bool:
+        """Its node said that it has exited, or it is lost. A lost task may still be running, and writing."""
+        return self.status in ENDED
+
+    @property
+    def live(self) -> bool:
+        """It is wanted and has not ended, so it holds a role in its slot and counts against its node."""
+        return self.desired is Desired.RUN and self.status not in ENDED

@@ -1,0 +1,32 @@
+"""What the scheduler saw while it placed, or failed to place."""
+
+from steppe.model.record import Record
+
+
+class NodeScore(Record, array_like=True):
+    """A term that is None took no part in the mean."""
+
+    node_id: str
+    final: float
+    binpack: float
+    job_anti_affinity: float | None = None
+    reschedule_penalty: float | None = None
+    affinity: float | None = None
+    spread: float | None = None
+    preemption: float | None = None
+
+
+class Metrics(Record):
+    """Siblings share one. Counts are pairs of a name and a number, so that it can be hashed."""
+
+    node_pool: str = ""
+    nodes_in_pool: int = 0
+    nodes_evaluated: int = 0
+    nodes_filtered: int = 0
+    nodes_exhausted: int = 0
+    nodes_available: tuple[tuple[str, int], ...] = ()  # By datacenter.
+    class_filtered: tuple[tuple[str, int], ...] = ()
+    constraint_filtered: tuple[tuple[str, int], ...] = ()
+    class_exhausted: tuple[tuple[str, int], ...] = ()
+    dimension_exhausted: tuple[tuple[str, int], ...] = ()
+    coalesced_failures: int = 0

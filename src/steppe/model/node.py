@@ -1,0 +1,144 @@
+"""A machine of the fleet."""
+
+from enum import StrEnum
+
+from steppe.model.record import Record
+
+DEFAULT_HOST_NETWORK = "default"
+
+
+class NodeStatus(StrEnum):
+    INITIALIZING = "initializing"
+    READY = "ready"
+    DISCONNECTED = "disconnected"  # Silent, but some of its allocations may still come back.
+    DOWN = "down"
+
+
+class Address(Record):
+    """An address on which ports can be given out. `network` names its host network."""
+
+    ip: str
+    network: str = DEFAULT_HOST_NETWORK
+    device: str = ""
+    reserved_ports: tuple[int, ...] = ()
+
+
+class NodeResources(Record):
+    cpu_mhz: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    total_cores: int = 0
+    cores: tuple[int, ...] = ()  # Those that a task may reserve.
+    addresses: tuple[Address, ...] = ()
+    network_modes: tuple[str, ...] = ()  # Besides "host" and "none": "bridge" and "cni/NAME".
+    min_dynamic_port: int = 20_000
+    max_dynamic_port: int = 32_000
+
+
+class Reserved(Record):
+    """What the operator keeps back from jobs."""
+
+    cpu_mhz: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    cores: tuple[int, ...] = ()
+    ports: tuple[int, ...] = ()
+
+
+class DriverInfo(Record):
+    detected: bool = False
+    healthy: bool = False
+    description: str = ""
+    attributes: dict[str, str] = {}
+    updated_ns: int = 0
+
+
+class StaticVolume(Record):
+    """A host volume from the client's own file."""
+
+    path: str
+    read_only: bool = False
+
+
+class PluginInfo(Record):
+    """A CSI plugin task on a node, as a node plugin or as a controller."""
+
+    alloc_id: str = ""
+    healthy: bool = False
+    description: str = ""
+    provider: str = ""
+    provider_version: str = ""
+    requires_controller: bool = False
+    requires_topologies: bool = False
+    capabilities: tuple[str, ...] = ()  # As the CSI specification names them, such as "STAGE_UNSTAGE_VOLUME".
+    external_node_id: str = ""
+    max_volumes: int = 0  # 0 is no limit.
+    topology: dict[str, str] = {}
+    updated_ns: int = 0
+
+
+class Drain(Record):
+    started_ns: int
+    deadline_ns: int = 0  # A duration: 0 is no deadline, and below 0 is at once.
+    ignore_system_jobs: bool = False
+
+    @property
+    def force_at_ns(self) -> int | None:
+        return None if self.deadline_ns == 0 else self.started_ns + max(self.deadline_ns, 0)
+
+
+class DrainStatus(StrEnum):
+    DRAINING = "draining"
+    COMPLETE = "complete"
+    CANCELED = "canceled"
+
+
+class DrainNote(Record):
+    status: DrainStatus
+    started_ns: int
+    updated_ns: int
+    accessor_id: str = ""
+    meta: dict[str, str] = {}
+
+
+class NodeEvent(Record):
+    time_ns: int
+    message: str
+    subsystem: str = "Cluster"
+    details: dict[str, str] = {}
+
+
+class Node(Record):
+    # The client says these.
+    id: str
+    name: str = ""
+    datacenter: str = "dc1"
+    node_pool: str = "default"
+    node_class: str = ""
+    http_addr: str = ""
+    attributes: dict[str, str] = {}
+    meta: dict[str, str] = {}
+    resources: NodeResources = NodeResources()
+    reserved: Reserved = Reserved()
+    drivers: dict[str, DriverInfo] = {}
+    static_volumes: dict[str, StaticVolume] = {}
+    csi_nodes: dict[str, PluginInfo] = {}  # By plugin ID.
+    csi_controllers: dict[str, PluginInfo] = {}
+    # The servers say these.
+    secret_hash: str = ""
+    status: NodeStatus = NodeStatus.INITIALIZING
+    status_updated_ns: int = 0
+    eligible: bool = True
+    drain: Drain | None = None
+    last_drain: DrainNote | None = None
+    events: tuple[NodeEvent, ...] = ()
+    create_index: int = 0
+    modify_index: int = 0
+
+    @property
+    def schedulable(self) -> bool:
+        return self.status is NodeStatus.READY and self.eligible and self.drain is None
+
+    @property
+    def silent(self) -> bool:
+        return self.status in (NodeStatus.DOWN, NodeStatus.DISCONNECTED)

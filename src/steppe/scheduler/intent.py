@@ -1,0 +1,72 @@
+"""What the reconciler decides: what must change, before anyone chooses where."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from steppe.model.alloc import Alloc, Reschedule
+from steppe.model.deployment import Deployment
+from steppe.model.job.job import Job
+from steppe.model.plan import Counts, Stop
+from steppe.model.slot import Role, SlotKey
+
+
+class Terrain(Protocol):
+    """The two questions that the reconciler asks of the fleet. Both go through the one feasibility predicate."""
+
+    def can_stay(self, alloc: Alloc, job: Job) -> bool:
+        """Whether the allocation's node meets the requirements of its group in `job`, be it eligible or not."""
+
+    def nodes_for(self, job: Job, group: str) -> list[str]:
+        """The schedulable nodes on which a system job's group belongs, with room for it or not, sorted."""
+
+
+@dataclass(slots=True)
+class Ask:
+    """One allocation to place. `job` is the version to place, which is not always the newest."""
+
+    job: Job
+    group: str
+    index: int
+    node_id: str = ""  # For a system job, the one node.
+    role: Role = Role.CURRENT
+    canary: bool = False
+    deployment_id: str = ""
+    previous_id: str = ""
+    previous_node_id: str = ""  # Preferred by a sticky ephemeral disk.
+    reschedules: tuple[Reschedule, ...] = ()
+    penalised: tuple[str, ...] = ()  # Nodes on which this replica failed.
+    replaces: Stop | None = None  # Its resources count as free for this ask, and stay taken if the ask fails.
+
+
+@dataclass(slots=True)
+class Update:
+    """An allocation that moves to a new job version where it is."""
+
+    alloc: Alloc
+    deployment_id: str
+
+
+@dataclass(slots=True)
+class Held:
+    """A replica that is not running, for a reason other than finding a place."""
+
+    group: str
+    index: int
+    state: str
+    reason: str
+    remedy: str = ""
+
+
+@dataclass(slots=True)
+class Intent:
+    stops: list[Stop] = field(default_factory=list)
+    asks: list[Ask] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    restores: list[str] = field(default_factory=list)
+    forgets: list[SlotKey] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+    deployment: Deployment | None = None
+    wake_at_ns: int = 0
+    counts: dict[str, Counts] = field(default_factory=dict)

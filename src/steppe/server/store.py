@@ -1,0 +1,206 @@
+"""The state of one server: transactions, group commit and blocking queries.
+
+It has two heads. `applied` is where transactions build, and only the leader's own scheduler may read it.
+`snapshot` is what the journal holds, and is all that anyone else may see.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Concatenate, ParamSpec, TypeVar
+
+from steppe.errors import NotFound, SteppeError, Unavailable
+from steppe.journal.base import Entry, Journal, JournalError
+from steppe.server.sources import Sources
+from steppe.server.watches import Watches
+from steppe.state import codec
+from steppe.state.snapshot import Snapshot, View
+from steppe.state.tracking import TrackingView
+from steppe.state.transaction import Commit, Txn
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Listener = Callable[[Snapshot, Commit], None]
+
+MIN_LOG_BYTES = 32 << 20  # A checkpoint is made once the log outgrows both this and the last checkpoint.
+CHECKPOINT_RETRY_S = 30
+
+
+class Store:
+    def __init__(self, journal: Journal, sources: Sources, check: Callable[[Txn], None] | None = None) -> None:
+        """`check` sees each transaction before it is applied, and may raise."""
+        self.journal, self.sources, self._check = journal, sources, check
+        self.snapshot = self.applied = Snapshot()
+        self.watches = Watches()
+        self.term = 1
+        self.term_over = asyncio.Event()
+        self.min_log_bytes = MIN_LOG_BYTES
+        self._writer = asyncio.Lock()
+        self._unflushed: list[tuple[Snapshot, Commit]] = []
+        self._awaiting: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._flush_wanted, self._checkpoint_wanted = asyncio.Event(), asyncio.Event()
+        self._log_bytes = self._checkpoint_bytes = 0
+        self._on_applied: list[Listener] = []
+        self._on_durable: list[Listener] = []
+
+    async def load(self) -> None:
+        codec.check_format(await self.journal.open(codec.FORMAT))
+        loader = codec.Loader()
+        async for entry in self.journal.read():
+            loader.add(entry.data)
+            if entry.checkpoint:
+                self._checkpoint_bytes += len(entry.data)
+            else:
+                self._log_bytes += len(entry.data)
+        self.snapshot = self.applied = loader.finish()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._flush_forever())
+            tasks.create_task(self._checkpoint_forever())
+
+    async def write(self, change: Callable[Concatenate[Txn, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs `change` in a transaction, and returns once that is durable. If it raises, nothing is changed."""
+        try:
+            async with self.transaction() as tx:
+                result = change(tx, *args, **kwargs)
+        except SteppeError:
+            await self.flushed()  # A refusal, too, may rest on a write that is not durable yet.
+            raise
+        await self.flushed()
+        return result
+
+    @contextlib.asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Txn]:
+        """Applied on leaving, and durable soon after. Other writers wait meanwhile; readers do not."""
+        async with self._writer:
+            term, tx = self.term, Txn(self.applied, self.sources.now_ns(), self.sources.new_id)
+            yield tx
+            if term != self.term:
+                raise Unavailable("the write was dropped, because an earlier one could not be stored; try again")
+            if tx.changes:
+                self._apply(tx)
+
+    async def flushed(self) -> None:
+        """Waits until all that is applied now is durable, or raises if it never will be."""
+        if self.applied.index > self.snapshot.index:
+            done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._awaiting.append((self.applied.index, done))
+            await done
+
+    async def query(self, read: Callable[[View], T], after: int = 0, wait_s: float = 0) -> tuple[T, int]:
+        """Answers `read` as soon as what it reads has changed past index `after`, or when `wait_s` is over.
+
+        Returns the answer, and the index to pass next time.
+        """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + wait_s
+        while True:
+            view = TrackingView(self.snapshot)
+            left_s = deadline - loop.time()
+            try:
+                answer = read(view)
+            except NotFound:
+                if view.read_index > after or left_s <= 0:
+                    raise
+            else:
+                if view.read_index > after or left_s <= 0:
+                    return answer, view.read_index
+                del answer
+            topics = view.topics
+            del view  # A parked query must not keep an old snapshot alive.
+            await self.watches.wait(topics, left_s)
+
+    def on_durable(self, listener: Listener) -> contextlib.AbstractContextManager[None]:
+        """While the context lasts, calls `listener` with each durable commit and the snapshot that it made."""
+        return _subscribed(self._on_durable, listener)
+
+    def on_applied(self, listener: Listener) -> contextlib.AbstractContextManager[None]:
+        """For the leader's scheduler alone. What it derives from these commits holds only for this term."""
+        return _subscribed(self._on_applied, listener)
+
+    def end_term(self, cause: SteppeError) -> None:
+        """Goes back to the durable head. Whoever derived anything from the state builds it again."""
+        self.applied, self._unflushed = self.snapshot, []
+        while self._awaiting:
+            if not (done := self._awaiting.popleft()[1]).done():
+                done.set_exception(Unavailable(f"the write was not stored: {cause}"))
+        self.term += 1
+        self.term_over.set()
+        self.term_over = asyncio.Event()
+
+    def _apply(self, tx: Txn) -> None:
+        if self._check is not None:
+            self._check(tx)
+        self.applied, commit = tx.finish()
+        self._unflushed.append((self.applied, commit))
+        self._flush_wanted.set()
+        for listener in self._on_applied:
+            listener(self.applied, commit)
+
+    async def _flush_forever(self) -> None:
+        while await self._flush_wanted.wait():
+            self._flush_wanted.clear()
+            group, self._unflushed = self._unflushed, []
+            if group:
+                await self._flush(group)
+
+    async def _flush(self, group: list[tuple[Snapshot, Commit]]) -> None:
+        entry = Entry(group[-1][0].index, codec.encode_commits(commit for _, commit in group))
+        try:
+            await self.journal.append(self.snapshot.index, entry)
+        except JournalError as error:
+            log.error("%s", error)
+            self.end_term(error)
+            return
+        for snapshot, commit in group:
+            self._publish(snapshot, commit)
+        while self._awaiting and self._awaiting[0][0] <= entry.index:
+            if not (done := self._awaiting.popleft()[1]).done():
+                done.set_result(None)
+        self._log_bytes += len(entry.data)
+        if self._log_bytes > max(self.min_log_bytes, self._checkpoint_bytes):
+            self._checkpoint_wanted.set()
+
+    def _publish(self, snapshot: Snapshot, commit: Commit) -> None:
+        self.snapshot = snapshot
+        self.watches.notify(commit)
+        for listener in self._on_durable:
+            listener(snapshot, commit)
+
+    async def _checkpoint_forever(self) -> None:
+        while await self._checkpoint_wanted.wait():
+            try:
+                await self.checkpoint()
+            except JournalError as error:
+                log.error("no checkpoint was made: %s", error)
+                await asyncio.sleep(CHECKPOINT_RETRY_S)
+            self._checkpoint_wanted.clear()
+
+    async def checkpoint(self) -> None:
+        """Stores the whole durable state, so that the log before it can go."""
+        snapshot, covered, size = self.snapshot, self._log_bytes, 0
+        if not covered:
+            return
+
+        async def chunks() -> AsyncIterator[bytes]:
+            nonlocal size
+            for chunk in codec.encode_snapshot(snapshot):
+                size += len(chunk)
+                yield chunk
+
+        await self.journal.checkpoint(snapshot.index, chunks())
+        self._log_bytes, self._checkpoint_bytes = self._log_bytes - covered, size
+
+
+@contextlib.contextmanager
+def _subscribed(listeners: list[Listener], listener: Listener) -> Iterator[None]:
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)

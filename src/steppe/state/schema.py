@@ -1,0 +1,57 @@
+"""How tables and their indexes are declared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, Protocol, TypeVar
+
+
+class Row(Protocol):
+    @property
+    def create_index(self) -> int: ...
+    @property
+    def modify_index(self) -> int: ...
+
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V", bound=Row)
+G = TypeVar("G", bound=Hashable)
+
+TABLES: dict[str, Table[Any, Any]] = {}
+
+
+class Table(Generic[K, V]):
+    """Rows by key. The name is part of the stored format. Keys are strings or flat tuples, and can be sorted.
+
+    `share` lets the rows that were just read from disk share their equal parts, as they did before.
+    """
+
+    def __init__(
+        self, name: str, row_type: type[V], key: Callable[[V], K], share: Callable[[list[V]], list[V]] | None = None
+    ) -> None:
+        self.name, self.row_type, self.key, self.share = name, row_type, key, share
+        self.indexes: list[Index[Any, V]] = []
+        self.tallies: list[Tally[Any, V]] = []
+        TABLES[name] = self
+
+    def __repr__(self) -> str:
+        return f"Table({self.name})"
+
+
+class Index(Generic[G, V]):
+    """The rows of a table in groups. `groups` gives the groups that a row is in: often one, maybe none.
+
+    Indexes are derived, never stored, so adding one changes no format.
+    """
+
+    def __init__(self, table: Table[Any, V], groups: Callable[[V], tuple[G, ...]]) -> None:
+        self.table, self.groups = table, groups
+        table.indexes.append(self)
+
+
+class Tally(Generic[G, V]):
+    """Like an index, but it only counts the rows of each group."""
+
+    def __init__(self, table: Table[Any, V], groups: Callable[[V], tuple[G, ...]]) -> None:
+        self.table, self.groups = table, groups
+        table.tallies.append(self)

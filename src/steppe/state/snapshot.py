@@ -1,0 +1,73 @@
+"""Reading the state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from immutables import Map
+
+from steppe.state.schema import G, Index, K, Table, Tally, V
+
+EMPTY: Map[Any, Any] = Map()
+
+
+class View:
+    """The state at one index. A snapshot never changes; a transaction also sees its own writes."""
+
+    __slots__ = ("changed_at", "index", "maps", "shrunk_at")
+
+    def __init__(
+        self,
+        index: int = 0,
+        maps: dict[object, Map[Any, Any]] | None = None,
+        changed_at: dict[object, int] | None = None,
+        shrunk_at: dict[object, int] | None = None,
+    ) -> None:
+        self.index = index
+        self.maps = maps or {}  # By table, index or tally.
+        self.changed_at = changed_at or {}  # By table.
+        self.shrunk_at = shrunk_at or {}  # When a row last left a table, or a group of an index.
+
+    def get(self, table: Table[K, V], key: K) -> V | None:
+        row: V | None = self.maps.get(table, EMPTY).get(key)
+        return row
+
+    def need(self, table: Table[K, V], key: K) -> V:
+        """A row that an invariant says is there."""
+        row = self.get(table, key)
+        if row is None:
+            raise KeyError(f"{table.name} has no {key!r}")
+        return row
+
+    def rows(self, table: Table[K, V]) -> Iterator[V]:
+        """In no fixed order: whoever decides by order uses `ordered`."""
+        return iter(self.maps.get(table, EMPTY).values())
+
+    def ordered(self, table: Table[K, V]) -> list[V]:
+        """By key."""
+        rows = self.maps.get(table, EMPTY)
+        return [rows[key] for key in sorted(rows)]
+
+    def size(self, table: Table[K, V]) -> int:
+        return len(self.maps.get(table, EMPTY))
+
+    def find(self, index: Index[G, V], group: G) -> list[V]:
+        """The rows of a group, by key."""
+        keys = self.maps.get(index, EMPTY).get(group)
+        if keys is None:
+            return []
+        rows = self.maps[index.table]
+        return [rows[key] for key in sorted(keys)]
+
+    def count(self, index: Index[G, V] | Tally[G, V], group: G) -> int:
+        held = self.maps.get(index, EMPTY).get(group, 0)
+        return held if isinstance(held, int) else len(held)
+
+    def groups(self, index: Index[G, V] | Tally[G, V]) -> list[G]:
+        """The groups that hold a row, sorted."""
+        return sorted(self.maps.get(index, EMPTY))
+
+
+class Snapshot(View):
+    __slots__ = ()

@@ -1,0 +1,95 @@
+"""The tables of jobs, nodes and their work, with their indexes."""
+
+from typing import Any
+
+from steppe.model.alloc import Alloc, JobKey, JobRef
+from steppe.model.cluster import Namespace, NodePool, SchedulerConfig
+from steppe.model.deployment import Deployment
+from steppe.model.evaluation import Evaluation
+from steppe.model.history import Launch, ScalingLog, Submission
+from steppe.model.job.job import Job
+from steppe.model.node import Node
+from steppe.model.record import replace
+from steppe.model.slot import Slot
+from steppe.state.schema import Index, Table, Tally
+
+VersionKey = tuple[str, str, int, int]
+
+
+def version_key(job: Job | JobRef) -> VersionKey:
+    return job.namespace, job.id, job.create_index, job.version
+
+
+def _share_allocs(allocs: list[Alloc]) -> list[Alloc]:
+    share = dict[Any, Any]().setdefault
+    return [
+        replace(
+            a,
+            job=share(a.job, a.job),
+            group=share(a.group, a.group),
+            node_id=share(a.node_id, a.node_id),
+            eval_id=share(a.eval_id, a.eval_id),
+            resources=share(a.resources, a.resources),
+            metrics=share(a.metrics, a.metrics),
+            deployment_id=share(a.deployment_id, a.deployment_id),
+        )
+        for a in allocs
+    ]
+
+
+def _share_slots(slots: list[Slot]) -> list[Slot]:
+    share = dict[str, str]().setdefault
+    return [
+        replace(
+            s,
+            namespace=share(s.namespace, s.namespace),
+            job_id=share(s.job_id, s.job_id),
+            group=share(s.group, s.group),
+        )
+        for s in slots
+    ]
+
+
+NAMESPACES: Table[str, Namespace] = Table("namespaces", Namespace, lambda namespace: namespace.name)
+NODE_POOLS: Table[str, NodePool] = Table("node_pools", NodePool, lambda pool: pool.name)
+SCHEDULER_CONFIG: Table[str, SchedulerConfig] = Table("scheduler_config", SchedulerConfig, lambda _: "")
+
+NODES: Table[str, Node] = Table("nodes", Node, lambda node: node.id)
+NODES_BY_POOL: Index[str, Node] = Index(NODES, lambda node: (node.node_pool,))
+
+JOBS: Table[JobKey, Job] = Table("jobs", Job, lambda job: (job.namespace, job.id))
+JOBS_BY_TYPE: Index[str, Job] = Index(JOBS, lambda job: (job.type,))
+JOBS_BY_PARENT: Index[JobKey, Job] = Index(JOBS, lambda job: ((job.namespace, job.parent_id),) if job.parent_id else ())
+
+# Every version that is kept, the newest too, and those of purged jobs while allocations refer to them.
+JOB_VERSIONS: Table[VersionKey, Job] = Table("job_versions", Job, version_key)
+VERSIONS_BY_JOB: Index[JobKey, Job] = Index(JOB_VERSIONS, lambda job: ((job.namespace, job.id),))
+SUBMISSIONS: Table[VersionKey, Submission] = Table("submissions", Submission, lambda text: version_key(text.job))
+SCALING_LOGS: Table[JobKey, ScalingLog] = Table("scaling_logs", ScalingLog, lambda log: (log.namespace, log.job_id))
+LAUNCHES: Table[JobKey, Launch] = Table("launches", Launch, lambda launch: (launch.namespace, launch.job_id))
+
+SLOTS: Table[tuple[str, str, str, int, str], Slot] = Table(
+    "slots", Slot, lambda s: (s.namespace, s.job_id, s.group, s.index, s.node_id), _share_slots
+)
+SLOTS_BY_JOB: Index[JobKey, Slot] = Index(SLOTS, lambda slot: ((slot.namespace, slot.job_id),))
+
+ALLOCS: Table[str, Alloc] = Table("allocs", Alloc, lambda alloc: alloc.id, _share_allocs)
+ALLOCS_BY_JOB: Index[JobKey, Alloc] = Index(ALLOCS, lambda alloc: ((alloc.job.namespace, alloc.job.id),))
+ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.node_id,))
+# By the first two characters of the ID, so that a page or a prefix never sorts the whole table.
+ALLOCS_BY_PREFIX: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.id[:2],))
+# By namespace, job, the job's create index, group and client status.
+ALLOC_STATUSES: Tally[tuple[str, str, int, str, str], Alloc] = Tally(
+    ALLOCS, lambda a: ((a.job.namespace, a.job.id, a.job.create_index, a.group, a.status),)
+)
+# Live allocations that are healthy, by deployment and group.
+HEALTHY_ALLOCS: Tally[tuple[str, str], Alloc] = Tally(
+    ALLOCS, lambda a: ((a.deployment_id, a.group),) if a.healthy and a.deployment_id and a.live else ()
+)
+
+EVALS: Table[str, Evaluation] = Table("evals", Evaluation, lambda evaluation: evaluation.id)
+EVALS_BY_JOB: Index[JobKey, Evaluation] = Index(EVALS, lambda e: ((e.namespace, e.job_id),))
+OPEN_EVALS: Index[JobKey, Evaluation] = Index(EVALS, lambda e: ((e.namespace, e.job_id),) if e.open else ())
+
+DEPLOYMENTS: Table[str, Deployment] = Table("deployments", Deployment, lambda deployment: deployment.id)
+DEPLOYMENTS_BY_JOB: Index[JobKey, Deployment] = Index(DEPLOYMENTS, lambda deployment: (deployment.job.key,))

@@ -1,0 +1,37 @@
+"""The tables of volumes, with their indexes."""
+
+from steppe.model.alloc import Alloc, JobKey, VolumeKind
+from steppe.model.node import Node
+from steppe.model.volume import Attachment, CsiVolume, HostVolume, StickyClaim, VolumeKey
+from steppe.state.schema import Index, Table
+from steppe.state.tables import ALLOCS, NODES
+
+HOST_VOLUMES: Table[str, HostVolume] = Table("host_volumes", HostVolume, lambda volume: volume.id)
+HOST_VOLUMES_BY_NAME: Index[tuple[str, str], HostVolume] = Index(HOST_VOLUMES, lambda v: ((v.namespace, v.name),))
+HOST_VOLUMES_BY_NODE: Index[str, HostVolume] = Index(HOST_VOLUMES, lambda volume: (volume.node_id,))
+
+CLAIMS: Table[tuple[str, str, str, str], StickyClaim] = Table(
+    "sticky_claims", StickyClaim, lambda claim: (claim.namespace, claim.job_id, claim.group, claim.volume_id)
+)
+CLAIMS_BY_JOB: Index[JobKey, StickyClaim] = Index(CLAIMS, lambda claim: ((claim.namespace, claim.job_id),))
+CLAIMS_BY_VOLUME: Index[str, StickyClaim] = Index(CLAIMS, lambda claim: (claim.volume_id,))
+
+CSI_VOLUMES: Table[VolumeKey, CsiVolume] = Table("csi_volumes", CsiVolume, lambda v: (v.namespace, v.id))
+
+ATTACHMENTS: Table[tuple[str, str, str], Attachment] = Table(
+    "attachments", Attachment, lambda link: (link.namespace, link.volume_id, link.node_id)
+)
+ATTACHMENTS_BY_VOLUME: Index[VolumeKey, Attachment] = Index(ATTACHMENTS, lambda a: ((a.namespace, a.volume_id),))
+ATTACHMENTS_BY_NODE: Index[str, Attachment] = Index(ATTACHMENTS, lambda link: (link.node_id,))
+
+NODES_BY_PLUGIN: Index[str, Node] = Index(NODES, lambda node: tuple({**node.csi_nodes, **node.csi_controllers}))
+
+
+def _volumes_in_use(alloc: Alloc) -> tuple[tuple[VolumeKind, str, str], ...]:
+    if not alloc.volumes or alloc.ended:
+        return ()
+    return tuple((v.kind, alloc.job.namespace, v.volume_id) for v in alloc.volumes if v.kind is not VolumeKind.STATIC)
+
+
+# Allocations that have not ended, those told to stop too, by kind, namespace and volume ID.
+ALLOCS_BY_VOLUME: Index[tuple[VolumeKind, str, str], Alloc] = Index(ALLOCS, _volumes_in_use)
