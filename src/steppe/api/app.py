@@ -1,0 +1,138 @@
+"""Serves a route table."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any
+
+from aiohttp import web
+
+from steppe.api.bodies import MAX_BODY_BYTES, decode_body
+from steppe.api.call import Call
+from steppe.api.host import Host
+from steppe.api.table import Route
+from steppe.errors import Invalid, NotFound, SteppeError, TooLarge
+
+log = logging.getLogger(__name__)
+
+Responder = Callable[[web.Request], Awaitable[web.StreamResponse]]
+BODY_TIMEOUT_S = 120
+
+
+def make_app(host: Host, routes: Iterable[Route], fallback: Responder | None = None) -> web.Application:
+    """`fallback` gets the requests that no route takes."""
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    dispatcher = _Dispatcher(host)
+    for route in sorted(routes, key=_most_specific_first):
+        responder = dispatcher.responder(route)
+        for method in route.methods:
+            app.router.add_route(method, _pattern(route.path), responder)
+    app.router.add_route("*", "/{rest:(?s:.*)}", fallback or _no_route)
+    app.on_shutdown.append(dispatcher.finish_writes)
+    return app
+
+
+def error_reply(error: SteppeError) -> web.Response:
+    headers = {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
+    return web.Response(body=str(error).encode(errors="replace"), status=error.status, headers=headers)
+
+
+class _Dispatcher:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._writes: set[asyncio.Task[object]] = set()
+
+    def responder(self, route: Route) -> Responder:
+        async def respond(request: web.Request) -> web.StreamResponse:
+            call = None
+            try:
+                call = Call(self._host, request, route.permission)
+                return await self._serve(route, call)
+            except SteppeError as error:
+                failure = error
+            except ConnectionError as error:
+                failure = Invalid(f"the connection broke: {error}")
+            except Exception:
+                log.exception("%s %s failed", request.method, route.path)
+                failure = SteppeError("internal error; the agent's log has the details")
+            if call is None or call.stream is None:
+                return error_reply(failure)
+            log.debug("%s %s broke off: %s", request.method, route.path, failure)
+            if request.transport is not None:
+                request.transport.close()  # With no last chunk, so that half an answer never passes for a whole one.
+            return call.stream
+
+        return respond
+
+    async def finish_writes(self, _: web.Application) -> None:
+        if self._writes:
+            await asyncio.wait(self._writes, timeout=5)
+
+    async def _serve(self, route: Route, call: Call) -> web.StreamResponse:
+        _check_address(call)
+        call.check_route()
+        if route.body is None:
+            work = route.handler(call)
+        else:
+            work = route.handler(call, decode_body(await _read_body(call.request), route.body))
+        answer = await (self._shielded(work) if route.writes else work)
+        if isinstance(answer, web.StreamResponse):
+            call.check_authorised()
+            return answer
+        return call.reply_bytes(b"", "text/plain") if answer is None and route.writes else call.reply(answer)
+
+    def _shielded(self, work: Coroutine[Any, Any, object]) -> Awaitable[object]:
+        """A write runs to its end even if its caller hangs up."""
+        task = asyncio.create_task(work)
+        self._writes.add(task)
+        task.add_done_callback(self._writes.discard)
+        return asyncio.shield(task)
+
+
+def _check_address(call: Call) -> None:
+    if not call.request.raw_path.isascii():
+        raise Invalid("the URL holds characters that are not percent-encoded")
+    if call.query:
+        call.flag("pretty")  # A write must not go through and then be refused for the shape of its reply.
+        if (region := call.text("region")) not in ("", call.host.config.region):
+            raise Invalid(f"No path to region {region!r}: this cluster's only region is {call.host.config.region!r}")
+
+
+async def _read_body(request: web.Request) -> bytes:
+    too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise TooLarge(too_large)
+    try:
+        if request.content.is_eof():  # It came with the headers, as most do.
+            return await request.read()
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise TooLarge(too_large) from None
+    except web.RequestPayloadError as error:
+        raise Invalid(f"the request body cannot be read: {error}") from None
+    except TimeoutError:
+        raise Invalid(f"the request body did not arrive within {BODY_TIMEOUT_S} s") from None
+
+
+async def _no_route(request: web.Request) -> web.StreamResponse:
+    others = {
+        route.method
+        for resource in request.app.router.resources()
+        if resource.canonical != "/{rest}" and (await resource.resolve(request))[1]
+        for route in resource
+    }
+    if not others:
+        return error_reply(NotFound(f"no such route: {request.path[:200]}"))
+    allowed = ", ".join(sorted(others))
+    return web.Response(status=405, text=f"Invalid method: this route takes {allowed}", headers={"Allow": allowed})
+
+
+def _pattern(path: str) -> str:
+    return re.sub(r"\{(\w+)(\*?)\}", lambda part: f"{{{part[1]}:{'.+' if part[2] else '[^/]+'}}}", path)
+
+
+def _most_specific_first(route: Route) -> tuple[bool, int, str]:
+    """`/v1/job/{job*}` would also take `/v1/job/web/plan`, so it comes after."""
+    return route.path.endswith("*}"), -route.path.count("/"), route.path

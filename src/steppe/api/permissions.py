@@ -1,0 +1,86 @@
+"""What a route asks of its caller, in the words of Nomad's ACL policies, and who answers that."""
+
+from enum import StrEnum
+from typing import Final, Protocol
+
+from aiohttp import web
+
+from steppe.model.record import Record
+
+
+class Scope(StrEnum):
+    PUBLIC = "public"
+    TOKEN = "token"  # Any valid token.
+    MANAGEMENT = "management"
+    NAMESPACE = "namespace"
+    NODE = "node"
+    NODE_POOL = "node_pool"
+    AGENT = "agent"
+    OPERATOR = "operator"
+    PLUGIN = "plugin"
+    HOST_VOLUME = "host_volume"
+
+
+class Source(StrEnum):
+    """Where the subject, a namespace or a node pool, comes from."""
+
+    NONE = "none"
+    QUERY = "query"  # The `namespace` parameter. It is checked before the handler runs.
+    BODY = "body"  # The handler calls `Call.require` with the one that the body names.
+    OBJECT = "object"  # The handler calls `Call.require` with the object's own.
+    ROWS = "rows"  # Each row has its own, and the rows that the caller may not see are left out.
+
+
+class Permission(Record):
+    """Any one of the capabilities is enough. With none, any access to the subject is."""
+
+    scope: Scope
+    any_of: tuple[str, ...] = ()
+    source: Source = Source.NONE
+
+
+def in_namespace(*any_of: str, source: Source = Source.QUERY) -> Permission:
+    return Permission(Scope.NAMESPACE, any_of, source)
+
+
+def in_pool(capability: str, source: Source = Source.OBJECT) -> Permission:
+    return Permission(Scope.NODE_POOL, (capability,), source)
+
+
+PUBLIC: Final = Permission(Scope.PUBLIC)
+ANY_TOKEN: Final = Permission(Scope.TOKEN)
+MANAGEMENT: Final = Permission(Scope.MANAGEMENT)
+NODE_READ: Final = Permission(Scope.NODE, ("read",))
+NODE_WRITE: Final = Permission(Scope.NODE, ("write",))
+AGENT_READ: Final = Permission(Scope.AGENT, ("read",))
+AGENT_WRITE: Final = Permission(Scope.AGENT, ("write",))
+OPERATOR_READ: Final = Permission(Scope.OPERATOR, ("read",))
+OPERATOR_WRITE: Final = Permission(Scope.OPERATOR, ("write",))
+PLUGIN_LIST: Final = Permission(Scope.PLUGIN, ("list",))
+PLUGIN_READ: Final = Permission(Scope.PLUGIN, ("read",))
+
+
+class Caller(Protocol):
+    @property
+    def accessor_id(self) -> str:
+        """Names the caller's token in records, or is empty."""
+
+    def allows(self, permission: Permission, subject: str) -> bool:
+        """`subject` is the namespace, node pool or host volume, and is empty in the other scopes."""
+
+
+class Authoriser(Protocol):
+    def identify(self, request: web.Request) -> Caller:
+        """Raises `PermissionDenied` for a bad token. Parked queries and streams ask again, to notice a revocation."""
+
+
+class OpenAccess:
+    """The authoriser, and the only caller, of a cluster without ACLs."""
+
+    accessor_id = ""
+
+    def identify(self, request: web.Request) -> Caller:
+        return self
+
+    def allows(self, permission: Permission, subject: str) -> bool:
+        return True

@@ -1,0 +1,1 @@
+"""The routes, one module for each noun. Each module's `ROUTES` joins the table."""
