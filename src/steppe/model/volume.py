@@ -1,15 +1,38 @@
-"""Host volumes, CSI volumes, and what ties replicas and nodes to them."""
+"""Host volumes, CSI volumes, and the claims that tie replicas to them."""
 
 from enum import StrEnum
+from typing import Final
 
 from steppe.model.job.placement import Constraint
 from steppe.model.record import Record
 
 VolumeKey = tuple[str, str]  # Namespace and ID.
+Topology = dict[str, str]
+
+FILE_SYSTEM: Final = "file-system"
+BLOCK_DEVICE: Final = "block-device"
+
+
+class Access(StrEnum):
+    SINGLE_NODE_READER = "single-node-reader-only"
+    SINGLE_NODE_WRITER = "single-node-writer"
+    SINGLE_NODE_SINGLE_WRITER = "single-node-single-writer"
+    SINGLE_NODE_MULTI_WRITER = "single-node-multi-writer"
+    MULTI_NODE_READER = "multi-node-reader-only"
+    MULTI_NODE_SINGLE_WRITER = "multi-node-single-writer"
+    MULTI_NODE_MULTI_WRITER = "multi-node-multi-writer"
+
+
+READER_MODES: Final = frozenset[str]({Access.SINGLE_NODE_READER, Access.MULTI_NODE_READER})
+MULTI_NODE_MODES: Final = frozenset[str](
+    {Access.MULTI_NODE_READER, Access.MULTI_NODE_SINGLE_WRITER, Access.MULTI_NODE_MULTI_WRITER}
+)
+CSI_MODES: Final = MULTI_NODE_MODES | {Access.SINGLE_NODE_READER, Access.SINGLE_NODE_WRITER}
+HOST_MODES: Final = frozenset[str](Access) - MULTI_NODE_MODES
 
 
 class VolumeState(StrEnum):
-    PENDING = "pending"  # Recorded, and not made yet.
+    PENDING = "pending"  # Recorded, and not known to be made yet.
     READY = "ready"
     DELETING = "deleting"
 
@@ -19,13 +42,40 @@ class Capability(Record):
     attachment_mode: str
 
 
+class Failure(Record):
+    """The last error of a plugin. A `final` one is not tried again until somebody changes the request."""
+
+    call: str
+    text: str
+    final: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.call}: {self.text}"
+
+
+class Secrets(Record):
+    values: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return "Secrets(...)"
+
+
+class Maker(Record):
+    """The `volume` block whose `create` made a volume, and the node that the scheduler had chosen."""
+
+    job_id: str
+    group: str
+    label: str
+    node_id: str
+
+
 class HostVolume(Record):
     id: str
     namespace: str
     name: str
     node_id: str
     node_pool: str = ""
-    plugin_id: str = ""
+    plugin_id: str = ""  # Empty for a registered path, which is never deleted from the disk.
     state: VolumeState = VolumeState.PENDING
     host_path: str = ""
     capabilities: tuple[Capability, ...] = ()
@@ -34,6 +84,8 @@ class HostVolume(Record):
     capacity_min_bytes: int = 0
     capacity_max_bytes: int = 0
     capacity_bytes: int = 0
+    maker: Maker | None = None
+    failure: Failure | None = None
     create_time_ns: int = 0
     modify_time_ns: int = 0
     create_index: int = 0
@@ -53,8 +105,14 @@ class StickyClaim(Record):
     volume_name: str
     node_id: str
     alloc_id: str = ""
+    access_mode: str = ""
+    read_only: bool = False
     create_index: int = 0
     modify_index: int = 0
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.namespace, self.job_id, self.group, self.volume_id
 
 
 class CsiVolume(Record):
@@ -65,7 +123,24 @@ class CsiVolume(Record):
     external_id: str = ""
     state: VolumeState = VolumeState.READY
     capabilities: tuple[Capability, ...] = ()
-    topologies: tuple[dict[str, str], ...] = ()  # Where it can be reached from: any one of these. None is anywhere.
+    topologies: tuple[Topology, ...] = ()  # Where it can be reached from: any one of these. None is anywhere.
+    required_topologies: tuple[Topology, ...] = ()
+    preferred_topologies: tuple[Topology, ...] = ()
+    fs_type: str = ""
+    mount_flags: tuple[str, ...] = ()
+    parameters: dict[str, str] = {}
+    context: dict[str, str] = {}
+    secrets: Secrets = Secrets()
+    capacity_min_bytes: int = 0
+    capacity_max_bytes: int = 0
+    capacity_bytes: int = 0
+    expanding: bool = False  # The controller has yet to bring it to `capacity_min_bytes`.
+    node_expand_bytes: int = 0  # Nodes must grow what is on the volume to this size.
+    snapshot_id: str = ""
+    clone_id: str = ""
+    auto_fence: bool = True  # Whether the controller may cut it off from a silent node.
+    maker: Maker | None = None
+    failure: Failure | None = None
     create_time_ns: int = 0
     modify_time_ns: int = 0
     create_index: int = 0
@@ -76,12 +151,39 @@ class CsiVolume(Record):
         return self.namespace, self.id
 
 
-class Attachment(Record):
-    """A CSI volume on a node: written before the first call, and holding all that is needed to undo it."""
+class Use(Record):
+    """How one allocation uses a volume."""
 
-    namespace: str
-    volume_id: str
-    node_id: str
-    plugin_id: str
-    create_index: int = 0
-    modify_index: int = 0
+    access_mode: str
+    read_only: bool = False
+
+    @property
+    def writes(self) -> bool:
+        return not self.read_only and self.access_mode not in READER_MODES
+
+
+def can_share_csi(a: Use, b: Use) -> bool:
+    """Whether two allocations may have one CSI volume at once."""
+    if a.access_mode not in MULTI_NODE_MODES or b.access_mode not in MULTI_NODE_MODES:
+        return False
+    return not (a.writes and b.writes and Access.MULTI_NODE_SINGLE_WRITER in (a.access_mode, b.access_mode))
+
+
+def can_share_host(a: Use, b: Use) -> bool:
+    return not (a.writes and b.writes and Access.SINGLE_NODE_SINGLE_WRITER in (a.access_mode, b.access_mode))
+
+
+def reaches(node: Topology, volume: tuple[Topology, ...]) -> bool:
+    """Whether a node has all the segments of one of a volume's topologies. Keys are compared without case."""
+    if not volume or any(wanted.items() <= node.items() for wanted in volume):
+        return True
+    has = {key.lower(): value for key, value in node.items()}
+    return any(all(has.get(key.lower()) == value for key, value in wanted.items()) for wanted in volume)
+
+
+def offers(capabilities: tuple[Capability, ...], access_mode: str, attachment_mode: str) -> bool:
+    """Whether a volume was made for this use. A mode that the request leaves out matches any."""
+    return not capabilities or any(
+        access_mode in ("", offer.access_mode) and attachment_mode in ("", offer.attachment_mode)
+        for offer in capabilities
+    )

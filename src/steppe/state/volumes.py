@@ -2,13 +2,20 @@
 
 from steppe.model.alloc import Alloc, JobKey, VolumeKind
 from steppe.model.node import Node
-from steppe.model.volume import Attachment, CsiVolume, HostVolume, StickyClaim, VolumeKey
-from steppe.state.schema import Index, Table
+from steppe.model.volume import CsiVolume, HostVolume, StickyClaim, VolumeKey
+from steppe.model.volume_attachment import Attachment
+from steppe.state.schema import Index, Table, Tally
 from steppe.state.tables import ALLOCS, NODES
+
+
+def _maker(volume: HostVolume | CsiVolume) -> tuple[JobKey, ...]:
+    return ((volume.namespace, volume.maker.job_id),) if volume.maker else ()
+
 
 HOST_VOLUMES: Table[str, HostVolume] = Table("host_volumes", HostVolume, lambda volume: volume.id)
 HOST_VOLUMES_BY_NAME: Index[tuple[str, str], HostVolume] = Index(HOST_VOLUMES, lambda v: ((v.namespace, v.name),))
 HOST_VOLUMES_BY_NODE: Index[str, HostVolume] = Index(HOST_VOLUMES, lambda volume: (volume.node_id,))
+HOST_VOLUMES_BY_MAKER: Index[JobKey, HostVolume] = Index(HOST_VOLUMES, _maker)
 
 CLAIMS: Table[tuple[str, str, str, str], StickyClaim] = Table(
     "sticky_claims", StickyClaim, lambda claim: (claim.namespace, claim.job_id, claim.group, claim.volume_id)
@@ -17,6 +24,12 @@ CLAIMS_BY_JOB: Index[JobKey, StickyClaim] = Index(CLAIMS, lambda claim: ((claim.
 CLAIMS_BY_VOLUME: Index[str, StickyClaim] = Index(CLAIMS, lambda claim: (claim.volume_id,))
 
 CSI_VOLUMES: Table[VolumeKey, CsiVolume] = Table("csi_volumes", CsiVolume, lambda v: (v.namespace, v.id))
+CSI_VOLUMES_BY_MAKER: Index[JobKey, CsiVolume] = Index(CSI_VOLUMES, _maker)
+CSI_VOLUMES_BY_NAME: Index[tuple[str, str], CsiVolume] = Index(CSI_VOLUMES, lambda v: ((v.plugin_id, v.name),))
+CSI_VOLUMES_BY_EXTERNAL_ID: Index[tuple[str, str], CsiVolume] = Index(
+    CSI_VOLUMES, lambda v: ((v.plugin_id, v.external_id),) if v.external_id else ()
+)
+CSI_VOLUME_COUNTS: Tally[str, CsiVolume] = Tally(CSI_VOLUMES, lambda volume: (volume.plugin_id,))
 
 ATTACHMENTS: Table[tuple[str, str, str], Attachment] = Table(
     "attachments", Attachment, lambda link: (link.namespace, link.volume_id, link.node_id)
@@ -25,6 +38,14 @@ ATTACHMENTS_BY_VOLUME: Index[VolumeKey, Attachment] = Index(ATTACHMENTS, lambda 
 ATTACHMENTS_BY_NODE: Index[str, Attachment] = Index(ATTACHMENTS, lambda link: (link.node_id,))
 
 NODES_BY_PLUGIN: Index[str, Node] = Index(NODES, lambda node: tuple({**node.csi_nodes, **node.csi_controllers}))
+CONTROLLERS_BY_PLUGIN: Index[str, Node] = Index(NODES, lambda node: tuple(node.csi_controllers))
+HEALTHY_NODE_PLUGINS: Tally[str, Node] = Tally(
+    NODES, lambda node: () if node.silent else tuple(plugin for plugin, info in node.csi_nodes.items() if info.healthy)
+)
+# Node plugins that say that they have a controller.
+CONTROLLED_PLUGINS: Tally[str, Node] = Tally(
+    NODES, lambda node: tuple(plugin for plugin, info in node.csi_nodes.items() if info.requires_controller)
+)
 
 
 def _volumes_in_use(alloc: Alloc) -> tuple[tuple[VolumeKind, str, str], ...]:
@@ -33,5 +54,13 @@ def _volumes_in_use(alloc: Alloc) -> tuple[tuple[VolumeKind, str, str], ...]:
     return tuple((v.kind, alloc.job.namespace, v.volume_id) for v in alloc.volumes if v.kind is not VolumeKind.STATIC)
 
 
+def _node_with_csi(alloc: Alloc) -> tuple[str, ...]:
+    if alloc.volumes and alloc.live and any(binding.kind is VolumeKind.CSI for binding in alloc.volumes):
+        return (alloc.node_id,)
+    return ()
+
+
 # Allocations that have not ended, those told to stop too, by kind, namespace and volume ID.
 ALLOCS_BY_VOLUME: Index[tuple[VolumeKind, str, str], Alloc] = Index(ALLOCS, _volumes_in_use)
+# Live allocations that have a CSI volume.
+CSI_ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, _node_with_csi)

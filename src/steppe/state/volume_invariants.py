@@ -1,0 +1,53 @@
+"""What must always hold of volumes, claims and attachments."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations
+
+from steppe.model.alloc import VolumeKind
+from steppe.model.volume import MULTI_NODE_MODES, can_share_csi
+from steppe.model.volume_attachment import State
+from steppe.state.snapshot import View
+from steppe.state.volumes import (
+    ALLOCS_BY_VOLUME,
+    ATTACHMENTS_BY_VOLUME,
+    CLAIMS,
+    CSI_VOLUMES,
+    HOST_VOLUMES,
+)
+
+
+def violations(view: View) -> Iterator[str]:
+    yield from _of_attachments(view)
+    yield from _of_claims(view)
+
+
+def _of_attachments(view: View) -> Iterator[str]:
+    for key in view.groups(ATTACHMENTS_BY_VOLUME):
+        name = "/".join(key)
+        links = [link for link in view.find(ATTACHMENTS_BY_VOLUME, key) if link.holds]
+        if links and view.get(CSI_VOLUMES, key) is None:
+            yield f"volume {name} is attached, and does not exist"
+        if len(links) > 1 and any(link.access_mode not in MULTI_NODE_MODES for link in links):
+            yield f"single-node volume {name} is attached to {', '.join(link.node_id for link in links)}"
+        for a, b in combinations([mount for link in links for mount in link.mounts], 2):
+            if not can_share_csi(a.use, b.use):
+                yield f"volume {name} is mounted for both {a.alloc_id} and {b.alloc_id}"
+        for link in links:
+            if link.mounts and link.state in (State.UNSTAGING, State.DETACHING):
+                yield f"volume {name} is {link.state} on {link.node_id} while it is mounted there"
+
+
+def _of_claims(view: View) -> Iterator[str]:
+    claims = view.ordered(CLAIMS)
+    replicas = Counter((c.namespace, c.job_id, c.group, c.index, c.label, c.volume_name) for c in claims)
+    yield from (f"replica {replica} holds {count} claims" for replica, count in replicas.items() if count > 1)
+    for claim in claims:
+        volume = view.get(HOST_VOLUMES, claim.volume_id)
+        if volume is None or volume.node_id != claim.node_id:
+            yield f"claim {claim.id} names a volume that is not on node {claim.node_id}"
+        for alloc in view.find(ALLOCS_BY_VOLUME, (VolumeKind.HOST, claim.namespace, claim.volume_id)):
+            sibling = (alloc.job.id, alloc.group) == (claim.job_id, claim.group) and alloc.index != claim.index
+            sticks = any(bound.sticky and bound.volume_id == claim.volume_id for bound in alloc.volumes)
+            if sibling and sticks and alloc.live:
+                yield f"{alloc.name} is on the volume of index {claim.index}"

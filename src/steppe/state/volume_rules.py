@@ -1,0 +1,165 @@
+"""Who may have a volume. The scheduler, the plan applier and the volumes' controller all ask here."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from steppe.model.alloc import Alloc, ClientStatus, JobKey, VolumeBinding, VolumeKind
+from steppe.model.node import Node
+from steppe.model.record import SECOND_NS
+from steppe.model.slot import SlotKey, slot_key
+from steppe.model.volume import (
+    Access,
+    CsiVolume,
+    HostVolume,
+    StickyClaim,
+    Use,
+    VolumeKey,
+    VolumeState,
+    can_share_csi,
+    can_share_host,
+)
+from steppe.model.volume_attachment import ON_NODE, Attachment
+from steppe.state.snapshot import View
+from steppe.state.tables import NODES
+from steppe.state.volumes import (
+    ALLOCS_BY_VOLUME,
+    ATTACHMENTS_BY_NODE,
+    ATTACHMENTS_BY_VOLUME,
+    CLAIMS_BY_VOLUME,
+    CSI_ALLOCS_BY_NODE,
+    CSI_VOLUMES,
+)
+
+# A task whose lease ran out has 5 s until it is killed. The rest allows for slow machines and drifting clocks.
+LEASE_MARGIN_NS: Final = 15 * SECOND_NS
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    """`reason` is the short text that placement metrics count; `sentence` names the cause and the ways out."""
+
+    reason: str
+    sentence: str
+
+
+def use_of(binding: VolumeBinding) -> Use:
+    return Use(binding.access_mode or Access.SINGLE_NODE_WRITER, binding.read_only)
+
+
+def uses_by(alloc: Alloc, kind: VolumeKind, volume_id: str) -> Iterator[Use]:
+    return (use_of(bound) for bound in alloc.volumes if bound.kind is kind and bound.volume_id == volume_id)
+
+
+def csi_users(view: View, key: VolumeKey) -> list[Alloc]:
+    """The allocations that have not ended, those that were told to stop too."""
+    return view.find(ALLOCS_BY_VOLUME, (VolumeKind.CSI, *key))
+
+
+def host_users(view: View, volume: HostVolume) -> list[Alloc]:
+    return view.find(ALLOCS_BY_VOLUME, (VolumeKind.HOST, volume.namespace, volume.id))
+
+
+def is_silent(view: View, node_id: str) -> bool:
+    node = view.get(NODES, node_id)
+    return node is None or node.silent
+
+
+def lease_fence_ns(link: Attachment, node: Node | None) -> int | None:
+    """When every task that has the volume on a silent node is sure to have ended, if there is such a time."""
+    if node is None or not link.mounts or not all(mount.lease_ns for mount in link.mounts):
+        return None
+    return node.status_updated_ns + max(mount.lease_ns for mount in link.mounts) + LEASE_MARGIN_NS
+
+
+def can_fence_now(volume: CsiVolume, link: Attachment) -> bool:
+    return link.released_by_operator or (link.by_controller and volume.auto_fence)
+
+
+def fence_sentence(view: View, link: Attachment) -> str:
+    node = view.get(NODES, link.node_id)
+    where = f"node {link.node_name or link.node_id[:8]}, which is {node.status if node else 'gone'}"
+    lease = " when its stop_on_client_after has passed," if lease_fence_ns(link, node) else ""
+    return (
+        f'volume "{link.volume_id}" may still be written on {where}. It passes on{lease} when that node returns, or '
+        f"when you have made sure that the machine is off and run `steppe volume detach '{link.volume_id}' "
+        f"{link.node_id}` or purge the node"
+    )
+
+
+def csi_obstacle(
+    view: View, volume: CsiVolume, use: Use, replica: SlotKey, leaving: Container[str] = (), planned: Iterable[Use] = ()
+) -> Obstacle | None:
+    """What keeps a replica from a CSI volume on every node. One that is only being released is no obstacle.
+
+    `leaving` holds the allocations that the plan stops or updates, and `planned` the plan's own uses of the volume.
+    """
+    name = f'volume "{volume.id}"'
+    if volume.state is VolumeState.DELETING:
+        return Obstacle(f"CSI volume {volume.id} is being deleted", f"{name} is being deleted")
+    taken = f"CSI volume {volume.id} has exhausted its available writer claims"
+    if not all(can_share_csi(use, other) for other in planned):
+        return Obstacle(taken, f"{name} goes to another replica, and {use.access_mode} does not let them share it")
+    for alloc in csi_users(view, volume.key):
+        if not alloc.live or alloc.id in leaving or _is_cut_off(alloc, replica):
+            continue
+        if not all(can_share_csi(use, other) for other in uses_by(alloc, VolumeKind.CSI, volume.id)):
+            return Obstacle(taken, f"{name} is in use by {alloc.name} (allocation {alloc.id[:8]})")
+    for link in view.find(ATTACHMENTS_BY_VOLUME, volume.key):
+        stranded = link.state in ON_NODE and is_silent(view, link.node_id) and not can_fence_now(volume, link)
+        if stranded and not all(can_share_csi(use, other) for other in link.uses):
+            return Obstacle(f"CSI volume {volume.id} waits for a fence", fence_sentence(view, link))
+    return None
+
+
+def _is_cut_off(alloc: Alloc, replica: SlotKey) -> bool:
+    """A disconnected allocation does not stand in the way of its own replacement: its attachment does."""
+    return alloc.status is ClientStatus.UNKNOWN and slot_key(alloc) == replica
+
+
+def host_obstacle(
+    view: View,
+    volume: HostVolume,
+    use: Use,
+    replica: SlotKey,
+    leaving: Container[str] = (),
+    planned: Iterable[Use] = (),
+) -> Obstacle | None:
+    """As `csi_obstacle`. A claim of another group counts as a use, even while that group does not run."""
+    name, taken = f'host volume "{volume.name}" ({volume.id[:8]})', "missing compatible host volumes"
+    if volume.state is VolumeState.DELETING:
+        return Obstacle(taken, f"{name} is being deleted")
+    if volume.state is VolumeState.PENDING and volume.maker is None:
+        return Obstacle(taken, f"{name} is not made yet" + (f": {volume.failure}" if volume.failure else ""))
+    if not all(can_share_host(use, other) for other in planned):
+        return Obstacle(taken, f"{name} takes one writer, and goes to another replica")
+    for alloc in host_users(view, volume):
+        others = uses_by(alloc, VolumeKind.HOST, volume.id)
+        if alloc.live and alloc.id not in leaving and not all(can_share_host(use, other) for other in others):
+            return Obstacle(taken, f"{name} takes one writer, and {alloc.name} has it")
+    for claim in view.find(CLAIMS_BY_VOLUME, volume.id):
+        ours = (claim.namespace, claim.job_id, claim.group) == replica[:3]
+        if not ours and not can_share_host(use, Use(claim.access_mode, claim.read_only)):
+            return Obstacle(taken, f"{name} takes one writer, and {describe_claim(claim)} holds it")
+    return None
+
+
+def describe_claim(claim: StickyClaim) -> str:
+    return f"claim {claim.id[:8]} of {claim.job_id}.{claim.group}[{claim.index}]"
+
+
+def csi_volumes_on(view: View, node_id: str, plugin_id: str, leaving: Container[str] = ()) -> set[VolumeKey]:
+    """What counts against a node's attach limit: volumes that it holds, is letting go of, or is about to get."""
+    keys = {
+        link.volume_key
+        for link in view.find(ATTACHMENTS_BY_NODE, node_id)
+        if link.holds and link.plugin_id == plugin_id
+    }
+    for alloc in view.find(CSI_ALLOCS_BY_NODE, node_id):
+        if alloc.id not in leaving:
+            for binding in alloc.volumes:
+                key: JobKey = (alloc.job.namespace, binding.volume_id)
+                volume = view.get(CSI_VOLUMES, key) if binding.kind is VolumeKind.CSI else None
+                if volume is not None and volume.plugin_id == plugin_id:
+                    keys.add(key)
+    return keys
