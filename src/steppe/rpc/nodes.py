@@ -1,0 +1,57 @@
+"""What a client asks of the servers. A connection speaks for the one node that it has registered."""
+
+from steppe.model.alloc import Alloc, JobRef, Report
+from steppe.model.job.job import Job
+from steppe.model.node import Node
+from steppe.model.record import Record
+from steppe.rpc.methods import NOTHING, Method, StreamMethod
+
+
+class Registration(Record):
+    """`reports` are recorded before the node counts as ready, so a returning node is judged by what is true now."""
+
+    node: Node
+    secret: str
+    reports: tuple[Report, ...] = ()
+
+
+class Lease(Record):
+    """The node counts as alive for `ttl_s` from when it sent its call. `servers` are RPC addresses."""
+
+    ttl_s: float
+    index: int
+    servers: tuple[str, ...] = ()
+
+
+class Holdings(Record):
+    """What a client has already. The servers answer when their own list differs, or after `wait_s`."""
+
+    index: int = 0  # The highest that it has seen.
+    allocs: dict[str, int] = {}  # The order index of each, by ID.
+    jobs: tuple[JobRef, ...] = ()
+    wait_s: float = 0
+
+
+class Orders(Record):
+    """How the servers' list at `index` differs from the holdings. Stops always come before or with any start."""
+
+    index: int
+    allocs: tuple[Alloc, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    gone: tuple[str, ...] = ()
+
+
+class Reports(Record):
+    reports: tuple[Report, ...]
+
+
+REGISTER = Method("node.register", Registration, Lease)
+HEARTBEAT = Method("node.heartbeat", NOTHING, Lease)
+FETCH_ORDERS = Method("node.orders", Holdings, Orders)
+REPORT = Method("node.report", Reports, int)  # Gives an index at which the reports are durable.
+# Takes the ID of one of the node's allocations, and gives a tar archive of its predecessor's ephemeral disk.
+FETCH_PREVIOUS_DISK = StreamMethod("node.previous_disk", str, NOTHING, bytes)
+
+
+def ref_of(job: Job) -> JobRef:
+    return JobRef(job.namespace, job.id, job.create_index, job.version)

@@ -1,0 +1,194 @@
+"""The servers' end of the client protocol. Each connection speaks for the one node whose secret it has proved."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import ssl
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from steppe.errors import Conflict, NotFound, PermissionDenied, TooMany, Unavailable
+from steppe.model.node import NodeStatus
+from steppe.model.record import SECOND_NS
+from steppe.rpc import transport, tunnel
+from steppe.rpc.channel import Channel
+from steppe.rpc.methods import Down, Method, Reply, Request, Router, StreamMethod, Up
+from steppe.rpc.nodes import (
+    FETCH_ORDERS,
+    FETCH_PREVIOUS_DISK,
+    HEARTBEAT,
+    REGISTER,
+    REPORT,
+    Lease,
+    Registration,
+    Reports,
+)
+from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
+from steppe.server import allocs, gateway_orders, nodes
+from steppe.state.tables import NODES
+from steppe.state.transaction import Txn
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+
+BACKLOG = 4096
+REGISTER_WITHIN_S = 60
+
+
+class Gateway:
+    def __init__(self, server: Server) -> None:
+        self.servers: tuple[str, ...] = ()  # The RPC addresses that clients are told of.
+        self.http_protocol: Callable[[], asyncio.BaseProtocol] | None = None  # Serves tunnelled connections.
+        self._server, self._router = server, Router()
+        self._listeners: list[asyncio.Server] = []
+        self._by_node: dict[str, Peer] = {}
+        self._strangers: dict[Peer, asyncio.TimerHandle] = {}  # Connected, and not registered yet.
+        self._strangers_by_host: Counter[str] = Counter()
+        self._router.handle(REGISTER, self._register)
+        self.handle(HEARTBEAT, self._heartbeat)
+        self.handle(REPORT, self._report)
+        self.handle(FETCH_ORDERS, lambda node_id, held: gateway_orders.await_orders(server.store, node_id, held))
+        self.handle_stream(tunnel.HTTP_TUNNEL, self._tunnel)
+        self.handle_stream(FETCH_PREVIOUS_DISK, self._previous_disk)
+
+    async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
+        """Returns the port, which the system chooses if `port` is 0."""
+        handshake_s = self._server.config.limits.rpc_handshake_timeout_ns / SECOND_NS or None
+        try:
+            listener = await asyncio.get_running_loop().create_server(
+                self._new_peer, host, port, ssl=tls, backlog=BACKLOG, ssl_handshake_timeout=handshake_s if tls else None
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise Unavailable(f"cannot listen for clients on {host}:{port}: {cause}") from None
+        self._listeners.append(listener)
+        return int(listener.sockets[0].getsockname()[1])
+
+    async def dial_in_memory(self, router: Router) -> Peer:
+        """A client's end of a connection that needs no socket."""
+        return await transport.dial_in_memory(self._new_peer(), router)
+
+    async def close(self) -> None:
+        while self._listeners:
+            self._listeners.pop().close()
+        peers = [*self._by_node.values(), *self._strangers]
+        for peer in peers:
+            peer.close()
+        for peer in peers:
+            await peer.closed()
+
+    def connected(self, node_id: str) -> bool:
+        return node_id in self._by_node
+
+    async def call(
+        self, node_id: str, method: Method[Request, Reply], request: Request, timeout_s: float = CALL_TIMEOUT_S
+    ) -> Reply:
+        return await self._peer_of(node_id).call(method, request, timeout_s)
+
+    def stream(
+        self, node_id: str, method: StreamMethod[Request, Up, Down], request: Request
+    ) -> contextlib.AbstractContextManager[Channel[Up, Down]]:
+        return self._peer_of(node_id).stream(method, request)
+
+    def handle(self, method: Method[Request, Reply], handler: Callable[[str, Request], Awaitable[Reply]]) -> None:
+        """The handler gets the ID that the calling node has proved."""
+        self._router.handle(method, lambda peer, request: handler(self._node_of(peer), request))
+
+    def handle_stream(
+        self,
+        method: StreamMethod[Request, Up, Down],
+        handler: Callable[[str, Request, Channel[Down, Up]], Awaitable[None]],
+    ) -> None:
+        self._router.handle_stream(
+            method, lambda peer, request, channel: handler(self._node_of(peer), request, channel)
+        )
+
+    def _peer_of(self, node_id: str) -> Peer:
+        if (peer := self._by_node.get(node_id)) is None:
+            raise Unavailable(f"No path to node: node {node_id[:8]} is not connected to this server")
+        return peer
+
+    def _node_of(self, peer: Peer) -> str:
+        if not peer.identity:
+            raise PermissionDenied("Permission denied: this connection has not registered a node")
+        return peer.identity
+
+    def _new_peer(self) -> Peer:
+        return Peer(self._router, dialled=False, on_change=self._track)
+
+    def _track(self, peer: Peer) -> None:
+        if peer.error is not None:
+            self._drop_stranger(peer)
+            if self._by_node.get(peer.identity) is peer:
+                del self._by_node[peer.identity]
+            return
+        host, limit = _host_of(peer), self._server.config.limits.rpc_max_conns_per_client
+        self._strangers[peer] = asyncio.get_running_loop().call_later(REGISTER_WITHIN_S, peer.close)
+        self._strangers_by_host[host] += 1
+        if host and 0 < limit < self._strangers_by_host[host]:
+            peer.refuse(TooMany(f"{host} has over {limit} connections that have not registered a node"))
+
+    def _drop_stranger(self, peer: Peer) -> None:
+        if (timer := self._strangers.pop(peer, None)) is not None:
+            timer.cancel()
+            host = _host_of(peer)
+            self._strangers_by_host[host] -= 1
+            if not self._strangers_by_host[host]:
+                del self._strangers_by_host[host]
+
+    async def _register(self, peer: Peer, request: Registration) -> Lease:
+        node_id = request.node.id
+        if peer.identity not in ("", node_id):
+            raise PermissionDenied("Permission denied: this connection speaks for another node")
+        self._need_leadership()
+        await self._server.store.write(_admit, request)
+        peer.identity = node_id
+        self._drop_stranger(peer)
+        earlier, self._by_node[node_id] = self._by_node.get(node_id), peer
+        if earlier is not None and earlier is not peer:
+            earlier.close("the node has connected again")
+        return self._lease(node_id)
+
+    async def _heartbeat(self, node_id: str, _: None) -> Lease:
+        self._need_leadership()
+        # The applied head, because no lease may be granted to a node that is about to be stored as down.
+        node = self._server.store.applied.get(NODES, node_id)
+        if node is None:
+            raise NotFound("node not found; register again")
+        if node.status is not NodeStatus.READY:
+            raise Conflict("the node has missed its heartbeat; register again")
+        return self._lease(node_id)
+
+    def _lease(self, node_id: str) -> Lease:
+        return Lease(self._server.heard_from(node_id), self._server.store.snapshot.index, self.servers)
+
+    def _need_leadership(self) -> None:
+        if not self._server.is_leader:
+            raise Unavailable("No cluster leader")
+
+    async def _report(self, node_id: str, request: Reports) -> int:
+        await self._server.store.write(allocs.record_reports, node_id, request.reports)
+        return self._server.store.snapshot.index
+
+    async def _tunnel(self, _node_id: str, _: None, channel: Channel[bytes, bytes]) -> None:
+        if self.http_protocol is None:
+            raise Unavailable("this server's HTTP API is not up yet")
+        await tunnel.serve(channel, self.http_protocol)
+
+    async def _previous_disk(self, node_id: str, alloc_id: str, channel: Channel[bytes, None]) -> None:
+        await gateway_orders.relay_previous_disk(self, self._server.store, node_id, alloc_id, channel)
+
+
+def _admit(tx: Txn, request: Registration) -> None:
+    nodes.register_node(tx, request.node, request.secret)
+    if request.reports:
+        allocs.record_reports(tx, request.node.id, request.reports)
+    if tx.need(NODES, request.node.id).status is not NodeStatus.READY:
+        nodes.set_status(tx, request.node.id, NodeStatus.READY)
+
+
+def _host_of(peer: Peer) -> str:
+    return peer.address.rpartition(":")[0]

@@ -1,0 +1,80 @@
+"""What a node is given of the durable state: its allocations, their jobs, and their predecessors' disks."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from steppe.errors import NotFound, PermissionDenied
+from steppe.model.alloc import Alloc, JobRef
+from steppe.model.job.job import Job
+from steppe.model.record import replace
+from steppe.rpc.allocs import EXPORT_DISK
+from steppe.rpc.channel import Channel
+from steppe.rpc.nodes import Holdings, Orders
+from steppe.server.store import Store
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, JOB_VERSIONS, NODES, version_key
+
+if TYPE_CHECKING:
+    from steppe.server.gateway import Gateway
+
+MAX_WAIT_S = 600.0
+# These keep a reply well within a frame. The client asks again for the rest.
+MAX_ALLOCS, MAX_JOBS = 2000, 8
+
+
+def orders_for(view: View, node_id: str, held: Holdings) -> Orders:
+    listed = view.find(ALLOCS_BY_NODE, node_id)
+    known = held.allocs
+    changed = [a for a in listed if (known[a.id] != a.order_index if a.id in known else not a.ended)]
+    # A start may count on what a stop frees, so it must never arrive first.
+    changed.sort(key=lambda alloc: (alloc.live, alloc.order_index))
+    has_job = set(held.jobs)
+    jobs: dict[JobRef, Job] = {}
+    allocs: list[Alloc] = []
+    for alloc in changed[:MAX_ALLOCS]:
+        if alloc.job not in has_job and alloc.job not in jobs:
+            if len(jobs) == MAX_JOBS:
+                break
+            jobs[alloc.job] = view.need(JOB_VERSIONS, version_key(alloc.job))
+        allocs.append(replace(alloc, metrics=None, scores=(), tasks=None))
+    gone = sorted(known.keys() - {alloc.id for alloc in listed})
+    return Orders(view.index, tuple(allocs), tuple(jobs.values()), tuple(gone))
+
+
+async def await_orders(store: Store, node_id: str, held: Holdings) -> Orders:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + min(MAX_WAIT_S, held.wait_s)
+    while True:
+        orders = orders_for(store.snapshot, node_id, held)
+        left_s = deadline - loop.time()
+        if orders.allocs or orders.gone or left_s <= 0:
+            return orders
+        await store.watches.wait([(ALLOCS_BY_NODE, node_id)], left_s)
+
+
+async def relay_previous_disk(
+    gateway: Gateway, store: Store, node_id: str, alloc_id: str, channel: Channel[bytes, None]
+) -> None:
+    """Raises NotFound if there is nothing to wait for, and Unavailable if the other node may yet answer."""
+    previous = _migration_source(store.snapshot, node_id, alloc_id)
+    with gateway.stream(previous.node_id, EXPORT_DISK, previous.id) as source:
+        async for chunk in source:
+            await channel.send(chunk)
+
+
+def _migration_source(view: View, node_id: str, alloc_id: str) -> Alloc:
+    alloc = view.get(ALLOCS, alloc_id)
+    if alloc is None or alloc.node_id != node_id:
+        raise PermissionDenied(f"Permission denied: allocation {alloc_id[:8]} is not on this node")
+    group = view.need(JOB_VERSIONS, version_key(alloc.job)).group(alloc.group)
+    if group is None or not group.ephemeral_disk.migrate:
+        raise PermissionDenied(f"Permission denied: allocation {alloc_id[:8]} does not migrate its disk")
+    previous = view.get(ALLOCS, alloc.previous_id)
+    if previous is None:
+        raise NotFound("the previous allocation has been garbage collected")
+    node = view.get(NODES, previous.node_id)
+    if node is None or node.silent:
+        raise NotFound(f"node {previous.node_id[:8]}, which holds the previous allocation, is down")
+    return previous
