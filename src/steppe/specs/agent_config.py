@@ -1,0 +1,403 @@
+"""An agent's settings, with their defaults.
+
+These records are also the schema of agent files: a field is read from the key of the same name. A field `x_ns` is
+the duration `x`, a field `x_bytes` is the size `x`, a record is a block, and a mapping of records is a labelled block.
+"""
+
+from typing import Any
+
+from steppe.model.record import HOUR_NS, MINUTE_NS, SECOND_NS, Record
+
+MILLISECOND_NS = SECOND_NS // 1000
+
+
+class Addresses(Record):
+    """An empty address follows `bind_addr`."""
+
+    http: str = ""
+    rpc: str = ""
+    serf: str = ""
+
+
+class Ports(Record):
+    http: int = 4646
+    rpc: int = 4647
+    serf: int = 4648
+
+
+class Limits(Record):
+    """Zero lifts a limit."""
+
+    https_handshake_timeout_ns: int = 5 * SECOND_NS
+    http_max_conns_per_client: int = 100
+    rpc_handshake_timeout_ns: int = 5 * SECOND_NS
+    rpc_max_conns_per_client: int = 100
+
+
+class Telemetry(Record):
+    prometheus_metrics: bool = False
+    collection_interval_ns: int = SECOND_NS
+    publish_allocation_metrics: bool = False
+    publish_node_metrics: bool = False
+    disable_hostname: bool = False
+    use_node_name: bool = False
+
+
+class UiLabel(Record):
+    text: str = ""
+    background_color: str = ""
+    text_color: str = ""
+
+
+class UiConfig(Record):
+    enabled: bool = True
+    label: UiLabel = UiLabel()
+
+
+class TlsConfig(Record):
+    http: bool = False
+    rpc: bool = False
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    verify_https_client: bool = False
+    verify_server_hostname: bool = False
+    tls_min_version: str = "tls12"
+
+
+class AclConfig(Record):
+    enabled: bool = False
+    token_ttl_ns: int = 30 * SECOND_NS
+    policy_ttl_ns: int = 30 * SECOND_NS
+    role_ttl_ns: int = 30 * SECOND_NS
+    token_min_expiration_ttl_ns: int = MINUTE_NS
+    token_max_expiration_ttl_ns: int = 24 * HOUR_NS
+
+
+class AuditSink(Record):
+    type: str = "file"
+    delivery_guarantee: str = "enforced"
+    format: str = "json"
+    path: str = ""
+    mode: str = "0600"
+    rotate_bytes: int = 0
+    rotate_duration_ns: int = 24 * HOUR_NS
+    rotate_max_files: int = 0
+
+
+class AuditFilter(Record):
+    type: str = "HTTPEvent"
+    endpoints: tuple[str, ...] = ()
+    stages: tuple[str, ...] = ()
+    operations: tuple[str, ...] = ()
+
+
+class AuditConfig(Record):
+    enabled: bool = False
+    sink: dict[str, AuditSink] = {}
+    filter: dict[str, AuditFilter] = {}
+
+
+class IdentityDefaults(Record):
+    aud: tuple[str, ...] = ()
+    env: bool = False
+    file: bool = False
+    ttl_ns: int = 0
+    extra_claims: dict[str, str] = {}
+
+
+class ConsulConfig(Record):
+    """`address` has no default, because an agent contacts no address that it was not given."""
+
+    name: str = "default"
+    address: str = ""
+    token: str = ""
+    auth: str = ""
+    namespace: str = ""
+    ssl: bool = False
+    verify_ssl: bool = True
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    timeout_ns: int = 5 * SECOND_NS
+    auto_advertise: bool = True
+    checks_use_advertise: bool = False
+    client_auto_join: bool = True
+    server_auto_join: bool = True
+    client_service_name: str = "nomad-client"
+    server_service_name: str = "nomad"
+    tags: tuple[str, ...] = ()
+    service_auth_method: str = "nomad-workloads"
+    task_auth_method: str = "nomad-workloads"
+    service_identity: IdentityDefaults | None = None
+    task_identity: IdentityDefaults | None = None
+
+
+class VaultConfig(Record):
+    name: str = "default"
+    enabled: bool = False
+    address: str = ""
+    namespace: str = ""
+    jwt_auth_backend_path: str = "jwt-nomad"
+    create_from_role: str = ""
+    ca_file: str = ""
+    ca_path: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    tls_server_name: str = ""
+    tls_skip_verify: bool = False
+    default_identity: IdentityDefaults | None = None
+
+
+class DnsConfig(Record):
+    enabled: bool = False
+    address: str = ""
+    port: int = 4653
+
+
+class ServerJoin(Record):
+    retry_join: tuple[str, ...] = ()
+    start_join: tuple[str, ...] = ()
+    retry_interval_ns: int = 30 * SECOND_NS
+    retry_max: int = 0
+
+
+class PreemptionDefaults(Record):
+    system_scheduler_enabled: bool = True
+    sysbatch_scheduler_enabled: bool = False
+    batch_scheduler_enabled: bool = False
+    service_scheduler_enabled: bool = False
+
+
+class SchedulerDefaults(Record):
+    scheduler_algorithm: str = "binpack"
+    memory_oversubscription_enabled: bool = False
+    reject_job_registration: bool = False
+    pause_eval_broker: bool = False
+    preemption_config: PreemptionDefaults = PreemptionDefaults()
+
+
+class EtcdConfig(Record):
+    endpoints: tuple[str, ...] = ()
+    prefix: str = "/steppe"
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    username: str = ""
+    password: str = ""
+
+
+class SnapshotSchedule(Record):
+    interval_ns: int = HOUR_NS
+    retain: int = 24
+    dir: str = ""
+
+
+class SearchConfig(Record):
+    fuzzy_enabled: bool = True
+    limit_query: int = 20
+    limit_results: int = 100
+    min_term_length: int = 2
+
+
+class ServerConfig(Record):
+    enabled: bool = False
+    bootstrap_expect: int = 0
+    data_dir: str = ""
+    num_schedulers: int | None = None
+    enabled_schedulers: tuple[str, ...] = ("service", "batch", "system", "sysbatch")
+    default_scheduler_config: SchedulerDefaults = SchedulerDefaults()
+
+    heartbeat_grace_ns: int = 10 * SECOND_NS
+    min_heartbeat_ttl_ns: int = 10 * SECOND_NS
+    failover_heartbeat_ttl_ns: int = 5 * MINUTE_NS
+    max_heartbeats_per_second: float = 50.0
+
+    job_gc_interval_ns: int = 5 * MINUTE_NS
+    job_gc_threshold_ns: int = 4 * HOUR_NS
+    node_gc_threshold_ns: int = 24 * HOUR_NS
+    eval_gc_threshold_ns: int = HOUR_NS
+    batch_eval_gc_threshold_ns: int = 24 * HOUR_NS
+    deployment_gc_threshold_ns: int = HOUR_NS
+    csi_volume_claim_gc_interval_ns: int = 5 * MINUTE_NS
+    csi_volume_claim_gc_threshold_ns: int = 5 * MINUTE_NS
+    csi_plugin_gc_threshold_ns: int = HOUR_NS
+    acl_token_gc_threshold_ns: int = HOUR_NS
+    root_key_gc_interval_ns: int = 10 * MINUTE_NS
+    root_key_gc_threshold_ns: int = HOUR_NS
+    root_key_rotation_threshold_ns: int = 720 * HOUR_NS
+
+    job_default_priority: int = 50
+    job_max_priority: int = 100
+    job_max_count: int = 50_000
+    job_max_source_size_bytes: int = 1_000_000
+    job_tracked_versions: int = 6
+
+    enable_event_broker: bool = True
+    event_buffer_size: int = 100
+    oidc_issuer: str = ""
+    search: SearchConfig = SearchConfig()
+
+    etcd: EtcdConfig | None = None
+    snapshots: SnapshotSchedule | None = None
+    root_key_file: str = ""
+
+
+class Reserved(Record):
+    """`cpu` is in MHz, `memory` and `disk` in MB; `cores` and `reserved_ports` are ranges such as "1,3-5"."""
+
+    cpu: int = 0
+    memory: int = 0
+    disk: int = 0
+    cores: str = ""
+    reserved_ports: str = ""
+
+
+class HostVolumeConfig(Record):
+    path: str = ""
+    read_only: bool = False
+
+
+class HostNetworkConfig(Record):
+    cidr: str = ""
+    interface: str = ""
+    reserved_ports: str = ""
+
+
+class ArtifactConfig(Record):
+    http_read_timeout_ns: int = 30 * MINUTE_NS
+    http_max_size_bytes: int = 100 * 10**9
+    git_timeout_ns: int = 30 * MINUTE_NS
+    decompression_size_limit_bytes: int = 100 * 10**9
+    decompression_file_count_limit: int = 4096
+    disable_artifact_inspection: bool = False
+    disable_filesystem_isolation: bool = False
+    set_environment_variables: str = ""
+
+
+class TemplateWait(Record):
+    min_ns: int = 5 * SECOND_NS
+    max_ns: int = 4 * MINUTE_NS
+
+
+class TemplateRetry(Record):
+    attempts: int = 12
+    backoff_ns: int = 250 * MILLISECOND_NS
+    max_backoff_ns: int = MINUTE_NS
+
+
+class TemplateConfig(Record):
+    function_denylist: tuple[str, ...] = ("plugin", "executeTemplate", "writeToFile")
+    disable_file_sandbox: bool = False
+    max_stale_ns: int = 87_600 * HOUR_NS
+    block_query_wait_ns: int = 5 * MINUTE_NS
+    wait: TemplateWait | None = None
+    wait_bounds: TemplateWait | None = None
+    consul_retry: TemplateRetry = TemplateRetry()
+    vault_retry: TemplateRetry = TemplateRetry()
+    nomad_retry: TemplateRetry = TemplateRetry()
+
+
+class DrainOnShutdown(Record):
+    deadline_ns: int = HOUR_NS
+    force: bool = False
+    ignore_system_jobs: bool = False
+
+
+class ClientConfig(Record):
+    """An empty folder lies under the agent's `data_dir`, and a total of zero is measured."""
+
+    enabled: bool = False
+    servers: tuple[str, ...] = ()
+    server_join: ServerJoin = ServerJoin()
+    node_pool: str = "default"
+    node_class: str = ""
+    meta: dict[str, str] = {}
+    options: dict[str, str] = {}
+    no_host_uuid: bool = True
+
+    reserved: Reserved = Reserved()
+    reservable_cores: str = ""
+    cpu_total_compute: int = 0
+    memory_total_mb: int = 0
+    disk_total_mb: int = 0
+    disk_free_mb: int = 0
+    node_max_allocs: int = 0
+    cgroup_parent: str = ""
+
+    state_dir: str = ""
+    alloc_dir: str = ""
+    alloc_mounts_dir: str = ""
+    host_volume: dict[str, HostVolumeConfig] = {}
+    host_volumes_dir: str = ""
+    host_volume_plugin_dir: str = ""
+    chroot_env: dict[str, str] = {}
+
+    network_interface: str = ""
+    network_speed: int = 0
+    preferred_address_family: str = ""
+    host_network: dict[str, HostNetworkConfig] = {}
+    min_dynamic_port: int = 20_000
+    max_dynamic_port: int = 32_000
+    cni_path: str = "/opt/cni/bin"
+    cni_config_dir: str = "/opt/cni/config"
+    bridge_network_name: str = "nomad"
+    bridge_network_subnet: str = "172.26.64.0/20"
+    bridge_network_subnet_ipv6: str = ""
+    bridge_network_hairpin_mode: bool = False
+
+    gc_interval_ns: int = MINUTE_NS
+    gc_disk_usage_threshold: float = 80.0
+    gc_inode_usage_threshold: float = 70.0
+    gc_max_allocs: int = 50
+    gc_parallel_destroys: int = 2
+    gc_volumes_on_node_gc: bool = False
+
+    max_kill_timeout_ns: int = 30 * SECOND_NS
+    disable_remote_exec: bool = False
+    drain_on_shutdown: DrainOnShutdown | None = None
+    artifact: ArtifactConfig = ArtifactConfig()
+    template: TemplateConfig = TemplateConfig()
+
+
+class AgentConfig(Record):
+    """An empty `name` is the host's name. An empty `bind_addr` is loopback, unless ACLs or mutual TLS are on."""
+
+    name: str = ""
+    region: str = "global"
+    datacenter: str = "dc1"
+    data_dir: str = ""
+    plugin_dir: str = ""
+
+    bind_addr: str = ""
+    addresses: Addresses = Addresses()
+    advertise: Addresses = Addresses()
+    ports: Ports = Ports()
+    limits: Limits = Limits()
+    http_api_response_headers: dict[str, str] = {}
+
+    log_level: str = "INFO"
+    log_json: bool = False
+    log_file: str = ""
+    log_rotate_bytes: int = 0
+    log_rotate_duration_ns: int = 24 * HOUR_NS
+    log_rotate_max_files: int = 0
+    enable_debug: bool = False
+    leave_on_interrupt: bool = False
+    leave_on_terminate: bool = False
+    # Steppe never checks for updates, so either value is honoured.
+    disable_update_check: bool = True
+
+    telemetry: Telemetry = Telemetry()
+    ui: UiConfig = UiConfig()
+    tls: TlsConfig = TlsConfig()
+    acl: AclConfig = AclConfig()
+    audit: AuditConfig = AuditConfig()
+    consul: ConsulConfig = ConsulConfig()
+    vault: VaultConfig = VaultConfig()
+    dns: DnsConfig = DnsConfig()
+
+    # Each `plugin "name" { config { ... } }`: a nested block is a dict, or a list of dicts when it is repeated.
+    plugins: dict[str, dict[str, Any]] = {}
+    server: ServerConfig = ServerConfig()
+    client: ClientConfig = ClientConfig()
