@@ -1,0 +1,1 @@
+"""Jobspecs, from HCL or JSON to the API's JSON."""
