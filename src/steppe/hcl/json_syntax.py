@@ -14,6 +14,11 @@ _COMMENT_KEY = "//"
 def parse_either_syntax(source: Source) -> Body:
     if not legacy.is_json(source):
         return parse_body(source)
+    return parse_legacy_body(source)
+
+
+def parse_legacy_body(source: Source) -> Body:
+    """HCL1 reads like JSON: it too writes blocks and objects alike."""
     return _body(_expression(legacy.parse_legacy_source(source), Span(source, 0, 0)))
 
 
@@ -56,7 +61,10 @@ def _body(node: Expression) -> Body:
 
 def _expression(node: legacy.Node, span: Span) -> Expression:
     if isinstance(node, legacy.Object):
-        pairs = ((JsonString(item.keys[0], item.span), _expression(item.value, item.value_span)) for item in node.items)
+        pairs = (
+            (JsonString(item.keys[0], item.span), _expression(item.unlabelled(), item.value_span))
+            for item in node.items
+        )
         return ObjectLiteral(tuple(pairs), span)
     if isinstance(node, list):
         return TupleLiteral(tuple(_expression(element, span) for element in node), span)

@@ -110,8 +110,13 @@ def unsupported(item: Attribute | Block, known: Mapping[str, object]) -> HclErro
 
 
 class Decoder:
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator = evaluator
+    """With `on_unknown`, an argument that the schema lacks is reported to it and is no error."""
+
+    def __init__(self, evaluator: Evaluator, on_unknown: Callable[[HclError], None] | None = None) -> None:
+        self._evaluator, self._on_unknown = evaluator, on_unknown
+
+    def file(self, body: Body, schema: Schema, kind: str) -> Json:
+        return self.block(Block(kind, (), body, body.span), schema, {})
 
     def block(self, block: Block, schema: Schema, scope: Scope) -> Json:
         check_labels(block, int(bool(schema.label)))
@@ -151,6 +156,9 @@ class Decoder:
         field = schema.fields.get(attribute.name)
         if isinstance(field, MapBlock) and field.also_argument:
             field = Argument(_each_value(field.convert), name=field.name)
+        if field is None and self._on_unknown:
+            self._on_unknown(unsupported(attribute, schema.fields))
+            return
         if not isinstance(field, Argument):
             raise unsupported(attribute, schema.fields)
         convert, nullable = field.convert, field.nullable

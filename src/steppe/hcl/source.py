@@ -60,6 +60,8 @@ class HclError(Invalid):
         self.message, self.span = message, span
 
     def __str__(self) -> str:
+        if not self.span.source.text:
+            return f"{self.span.source.name}: {self.message}"
         return f"{self.span.place}: {self.message}\n{self.span.excerpt()}"
 
 

@@ -1,7 +1,8 @@
 """An agent's settings, with their defaults.
 
 These records are also the schema of agent files: a field is read from the key of the same name. A field `x_ns` is
-the duration `x`, a field `x_bytes` is the size `x`, a record is a block, and a mapping of records is a labelled block.
+the duration `x`, a field such as `x_size_bytes` is the size `x_size`, a record is a block, and a mapping of records is
+a labelled block.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from steppe.model.record import HOUR_NS, MINUTE_NS, SECOND_NS, Record
 MILLISECOND_NS = SECOND_NS // 1000
 
 
-class Addresses(Record):
+class Addresses(Record, frozen=True):
     """An empty address follows `bind_addr`."""
 
     http: str = ""
@@ -19,13 +20,13 @@ class Addresses(Record):
     serf: str = ""
 
 
-class Ports(Record):
+class Ports(Record, frozen=True):
     http: int = 4646
     rpc: int = 4647
     serf: int = 4648
 
 
-class Limits(Record):
+class Limits(Record, frozen=True):
     """Zero lifts a limit."""
 
     https_handshake_timeout_ns: int = 5 * SECOND_NS
@@ -34,7 +35,7 @@ class Limits(Record):
     rpc_max_conns_per_client: int = 100
 
 
-class Telemetry(Record):
+class Telemetry(Record, frozen=True):
     prometheus_metrics: bool = False
     collection_interval_ns: int = SECOND_NS
     publish_allocation_metrics: bool = False
@@ -43,18 +44,18 @@ class Telemetry(Record):
     use_node_name: bool = False
 
 
-class UiLabel(Record):
+class UiLabel(Record, frozen=True):
     text: str = ""
     background_color: str = ""
     text_color: str = ""
 
 
-class UiConfig(Record):
+class UiConfig(Record, frozen=True):
     enabled: bool = True
     label: UiLabel = UiLabel()
 
 
-class TlsConfig(Record):
+class TlsConfig(Record, frozen=True):
     http: bool = False
     rpc: bool = False
     ca_file: str = ""
@@ -65,7 +66,7 @@ class TlsConfig(Record):
     tls_min_version: str = "tls12"
 
 
-class AclConfig(Record):
+class AclConfig(Record, frozen=True):
     enabled: bool = False
     token_ttl_ns: int = 30 * SECOND_NS
     policy_ttl_ns: int = 30 * SECOND_NS
@@ -74,7 +75,7 @@ class AclConfig(Record):
     token_max_expiration_ttl_ns: int = 24 * HOUR_NS
 
 
-class AuditSink(Record):
+class AuditSink(Record, frozen=True):
     type: str = "file"
     delivery_guarantee: str = "enforced"
     format: str = "json"
@@ -85,20 +86,20 @@ class AuditSink(Record):
     rotate_max_files: int = 0
 
 
-class AuditFilter(Record):
+class AuditFilter(Record, frozen=True):
     type: str = "HTTPEvent"
     endpoints: tuple[str, ...] = ()
     stages: tuple[str, ...] = ()
     operations: tuple[str, ...] = ()
 
 
-class AuditConfig(Record):
+class AuditConfig(Record, frozen=True):
     enabled: bool = False
     sink: dict[str, AuditSink] = {}
     filter: dict[str, AuditFilter] = {}
 
 
-class IdentityDefaults(Record):
+class IdentityDefaults(Record, frozen=True):
     aud: tuple[str, ...] = ()
     env: bool = False
     file: bool = False
@@ -106,7 +107,7 @@ class IdentityDefaults(Record):
     extra_claims: dict[str, str] = {}
 
 
-class ConsulConfig(Record):
+class ConsulConfig(Record, frozen=True):
     """`address` has no default, because an agent contacts no address that it was not given."""
 
     name: str = "default"
@@ -133,7 +134,7 @@ class ConsulConfig(Record):
     task_identity: IdentityDefaults | None = None
 
 
-class VaultConfig(Record):
+class VaultConfig(Record, frozen=True):
     name: str = "default"
     enabled: bool = False
     address: str = ""
@@ -149,27 +150,27 @@ class VaultConfig(Record):
     default_identity: IdentityDefaults | None = None
 
 
-class DnsConfig(Record):
+class DnsConfig(Record, frozen=True):
     enabled: bool = False
     address: str = ""
     port: int = 4653
 
 
-class ServerJoin(Record):
+class ServerJoin(Record, frozen=True):
     retry_join: tuple[str, ...] = ()
     start_join: tuple[str, ...] = ()
     retry_interval_ns: int = 30 * SECOND_NS
     retry_max: int = 0
 
 
-class PreemptionDefaults(Record):
+class PreemptionDefaults(Record, frozen=True):
     system_scheduler_enabled: bool = True
     sysbatch_scheduler_enabled: bool = False
     batch_scheduler_enabled: bool = False
     service_scheduler_enabled: bool = False
 
 
-class SchedulerDefaults(Record):
+class SchedulerDefaults(Record, frozen=True):
     scheduler_algorithm: str = "binpack"
     memory_oversubscription_enabled: bool = False
     reject_job_registration: bool = False
@@ -177,7 +178,7 @@ class SchedulerDefaults(Record):
     preemption_config: PreemptionDefaults = PreemptionDefaults()
 
 
-class EtcdConfig(Record):
+class EtcdConfig(Record, frozen=True):
     endpoints: tuple[str, ...] = ()
     prefix: str = "/steppe"
     ca_file: str = ""
@@ -187,20 +188,20 @@ class EtcdConfig(Record):
     password: str = ""
 
 
-class SnapshotSchedule(Record):
+class SnapshotSchedule(Record, frozen=True):
     interval_ns: int = HOUR_NS
     retain: int = 24
     dir: str = ""
 
 
-class SearchConfig(Record):
+class SearchConfig(Record, frozen=True):
     fuzzy_enabled: bool = True
     limit_query: int = 20
     limit_results: int = 100
     min_term_length: int = 2
 
 
-class ServerConfig(Record):
+class ServerConfig(Record, frozen=True):
     enabled: bool = False
     bootstrap_expect: int = 0
     data_dir: str = ""
@@ -243,7 +244,7 @@ class ServerConfig(Record):
     root_key_file: str = ""
 
 
-class Reserved(Record):
+class Reserved(Record, frozen=True):
     """`cpu` is in MHz, `memory` and `disk` in MB; `cores` and `reserved_ports` are ranges such as "1,3-5"."""
 
     cpu: int = 0
@@ -253,18 +254,18 @@ class Reserved(Record):
     reserved_ports: str = ""
 
 
-class HostVolumeConfig(Record):
+class HostVolumeConfig(Record, frozen=True):
     path: str = ""
     read_only: bool = False
 
 
-class HostNetworkConfig(Record):
+class HostNetworkConfig(Record, frozen=True):
     cidr: str = ""
     interface: str = ""
     reserved_ports: str = ""
 
 
-class ArtifactConfig(Record):
+class ArtifactConfig(Record, frozen=True):
     http_read_timeout_ns: int = 30 * MINUTE_NS
     http_max_size_bytes: int = 100 * 10**9
     git_timeout_ns: int = 30 * MINUTE_NS
@@ -275,18 +276,18 @@ class ArtifactConfig(Record):
     set_environment_variables: str = ""
 
 
-class TemplateWait(Record):
+class TemplateWait(Record, frozen=True):
     min_ns: int = 5 * SECOND_NS
     max_ns: int = 4 * MINUTE_NS
 
 
-class TemplateRetry(Record):
+class TemplateRetry(Record, frozen=True):
     attempts: int = 12
     backoff_ns: int = 250 * MILLISECOND_NS
     max_backoff_ns: int = MINUTE_NS
 
 
-class TemplateConfig(Record):
+class TemplateConfig(Record, frozen=True):
     function_denylist: tuple[str, ...] = ("plugin", "executeTemplate", "writeToFile")
     disable_file_sandbox: bool = False
     max_stale_ns: int = 87_600 * HOUR_NS
@@ -298,13 +299,13 @@ class TemplateConfig(Record):
     nomad_retry: TemplateRetry = TemplateRetry()
 
 
-class DrainOnShutdown(Record):
+class DrainOnShutdown(Record, frozen=True):
     deadline_ns: int = HOUR_NS
     force: bool = False
     ignore_system_jobs: bool = False
 
 
-class ClientConfig(Record):
+class ClientConfig(Record, frozen=True):
     """An empty folder lies under the agent's `data_dir`, and a total of zero is measured."""
 
     enabled: bool = False
@@ -360,7 +361,7 @@ class ClientConfig(Record):
     template: TemplateConfig = TemplateConfig()
 
 
-class AgentConfig(Record):
+class AgentConfig(Record, frozen=True):
     """An empty `name` is the host's name. An empty `bind_addr` is loopback, unless ACLs or mutual TLS are on."""
 
     name: str = ""

@@ -1,0 +1,72 @@
+"""Loads an agent's configuration from its files and folders."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from steppe.errors import Invalid
+from steppe.hcl.legacy import Object, parse_legacy
+from steppe.hcl.limits import MAX_SOURCE_BYTES
+from steppe.hcl.source import Span
+from steppe.specs.agent_config import AgentConfig
+from steppe.specs.agent_settings import SettingsReader
+
+_ETCD_ADVICE = """Several servers share their state through etcd, so "bootstrap_expect" above 1 needs this block:
+
+  server {
+    etcd {
+      endpoints = ["https://127.0.0.1:2379"]
+    }
+  }
+"""
+
+
+def load_agent_config(
+    paths: Sequence[str | Path], overrides: Mapping[str, Any] = {}, *, base: Mapping[str, Any] = {}
+) -> tuple[AgentConfig, list[str]]:
+    """Merges `base`, the files and `overrides`, in that order. The mappings are shaped like a JSON agent file."""
+    reader = SettingsReader()
+    reader.read(parse_legacy(json.dumps(dict(base), default=str), "built-in settings"))
+    warnings = []
+    for path in map(Path, paths):
+        files = list(_parse_all(path))
+        if not files:
+            warnings.append(f"{path}: this folder holds no .hcl or .json file")
+        for file in files:
+            reader.read(file)
+    reader.read(parse_legacy(json.dumps(dict(overrides), default=str, indent=1), "command line"))
+    config = msgspec.convert(reader.settings, AgentConfig)
+    _check(config, reader.places)
+    return config, [*warnings, *reader.warnings.values()]
+
+
+def _parse_all(path: Path) -> Iterator[Object]:
+    try:
+        for file in sorted(filter(_is_agent_file, path.iterdir())) if path.is_dir() else [path]:
+            with file.open("rb") as stream:
+                yield parse_legacy(stream.read(MAX_SOURCE_BYTES + 1), str(file))
+    except OSError as error:
+        raise Invalid(f"cannot read the configuration at {error.filename or path}: {error.strerror}") from None
+
+
+def _is_agent_file(path: Path) -> bool:
+    """Editors and archivers leave hidden files beside the real ones."""
+    return path.suffix in (".hcl", ".json") and not path.name.startswith((".#", "._")) and not path.is_dir()
+
+
+def _check(config: AgentConfig, places: Mapping[str, Span]) -> None:
+    server, client = config.server, config.client
+    if server.enabled and server.bootstrap_expect > 1 and server.etcd is None:
+        raise places["server.bootstrap_expect"].error(_ETCD_ADVICE)
+    if server.etcd and not server.etcd.endpoints:
+        raise places["server.etcd"].error('An etcd block needs "endpoints", such as ["https://127.0.0.1:2379"].')
+    if client.min_dynamic_port > client.max_dynamic_port:
+        place = places.get("client.min_dynamic_port") or places["client.max_dynamic_port"]
+        ports = f"{client.min_dynamic_port} and {client.max_dynamic_port}"
+        raise place.error(f'"min_dynamic_port" must not be above "max_dynamic_port", but they are {ports}.')
+    for name, volume in client.host_volume.items():
+        if not volume.path:
+            raise Invalid(f'the host_volume "{name}" needs a "path"')

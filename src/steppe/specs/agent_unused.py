@@ -1,0 +1,50 @@
+"""Nomad's agent settings that have no meaning in Steppe, by the reason why. Each draws a warning."""
+
+from fnmatch import fnmatchcase
+
+_BY_REASON = {
+    "servers agree through etcd, not Raft": """
+        autopilot server.raft_* server.non_voting_server server.redundancy_zone server.upgrade_version
+        server.protocol_version server.start_timeout
+    """,
+    "servers find each other through etcd, not gossip": """
+        server.encrypt server.server_join server.retry_* server.start_join server.rejoin_after_leave
+    """,
+    "a cluster is one region": "server.authoritative_region acl.replication_token",
+    "it belongs to Nomad Enterprise": "sentinel reporting server.license_path",
+    "there is no update check": "disable_anonymous_signature",
+    "the log goes to the standard output or to log_file": "enable_syslog syslog_facility eventlog log_include_location",
+    "metrics are offered only in Prometheus's format": """
+        telemetry.statsite_address telemetry.statsd_address telemetry.datadog_* telemetry.circonus_*
+        telemetry.in_memory_* telemetry.filter_default telemetry.prefix_filter telemetry.disable_*
+        telemetry.include_alloc_metadata_in_metrics telemetry.allowed_metadata_keys_in_metrics
+        telemetry.backwards_compatible_metrics
+    """,
+    "the root key is kept in server.root_key_file": "keyring",
+    "it tunes a protocol that Steppe does not speak": """
+        rpc tls.rpc_upgrade_mode tls.tls_cipher_suites tls.tls_prefer_server_cipher_suites server.client_introduction
+    """,
+    "it tunes a part of Nomad that Steppe does not have": """
+        server.plan_rejection_tracker server.deploy_query_rate_limit server.eval_delivery_limit
+        ui.consul ui.vault ui.content_security_policy ui.show_cli_hints
+        client.fingerprint client.users client.cpu_disable_dmidecode client.bind_wildcard_default_host_network
+        client.log_file client.log_level client.common_plugin_dir client.default_ineligible
+        client.artifact.gcs_timeout client.artifact.hg_timeout client.artifact.s3_timeout
+        client.artifact.filesystem_isolation_extra_paths client.template.use_client_consul_token
+    """,
+    "Consul's service mesh is not supported": "consul.grpc_address consul.grpc_ca_file consul.share_ssl",
+    "the agent registers no checks of its own in Consul": """
+        consul.server_*_check_name consul.client_*_check_name consul.*_failures_before_*
+    """,
+    "tasks log in with their workload identity": """
+        vault.token vault.task_token_ttl vault.allow_unauthenticated consul.allow_unauthenticated
+    """,
+    "drivers are built in, and take no command line": "plugin.args",
+}
+
+
+def why_unused(path: str) -> str | None:
+    for reason, patterns in _BY_REASON.items():
+        if any(fnmatchcase(path, pattern) for pattern in patterns.split()):
+            return reason
+    return None
