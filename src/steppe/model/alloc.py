@@ -11,7 +11,7 @@ from steppe.model.record import Record
 JobKey = tuple[str, str]  # Namespace and ID.
 
 
-class JobRef(Record, array_like=True):
+class JobRef(Record, frozen=True, array_like=True):
     """One version of a job. A purged job starts again at version 0, so `create_index` is part of its name."""
 
     namespace: str
@@ -42,7 +42,7 @@ class ClientStatus(StrEnum):
 ENDED = frozenset({ClientStatus.COMPLETE, ClientStatus.FAILED, ClientStatus.LOST})
 
 
-class Resources(Record, array_like=True):
+class Resources(Record, frozen=True, array_like=True):
     """The totals of a group. Each task's share is in the job. `cpu_mhz` includes the worth of reserved cores."""
 
     cpu_mhz: int = 0
@@ -51,7 +51,7 @@ class Resources(Record, array_like=True):
     oversubscribed: bool = False  # Whether the tasks' memory_max holds.
 
 
-class Port(Record, array_like=True):
+class Port(Record, frozen=True, array_like=True):
     label: str
     value: int
     host_ip: str
@@ -60,7 +60,7 @@ class Port(Record, array_like=True):
     ignore_collision: bool = False
 
 
-class Cores(Record, array_like=True):
+class Cores(Record, frozen=True, array_like=True):
     task: str
     ids: tuple[int, ...]
 
@@ -71,7 +71,7 @@ class VolumeKind(StrEnum):
     CSI = "csi"
 
 
-class VolumeBinding(Record, array_like=True):
+class VolumeBinding(Record, frozen=True, array_like=True):
     """A group's `volume` block, resolved once. `volume_id` is a static volume's name, or else the volume's ID."""
 
     label: str
@@ -82,14 +82,14 @@ class VolumeBinding(Record, array_like=True):
     sticky: bool = False
 
 
-class Reschedule(Record, array_like=True):
+class Reschedule(Record, frozen=True, array_like=True):
     time_ns: int
     previous_alloc_id: str
     previous_node_id: str
     delay_ns: int
 
 
-class TaskEvent(Record):
+class TaskEvent(Record, frozen=True):
     """`details` holds Nomad's keys, such as "exit_code", "signal" and "restart_reason"."""
 
     type: str
@@ -105,7 +105,7 @@ class TaskPhase(StrEnum):
     DEAD = "dead"
 
 
-class TaskState(Record):
+class TaskState(Record, frozen=True):
     phase: TaskPhase = TaskPhase.PENDING
     failed: bool = False
     restarts: int = 0
@@ -115,12 +115,12 @@ class TaskState(Record):
     events: tuple[TaskEvent, ...] = ()
 
 
-class NetworkStatus(Record):
+class NetworkStatus(Record, frozen=True):
     interface: str = ""
     address: str = ""
 
 
-class Report(Record):
+class Report(Record, frozen=True):
     """All that a client says of an allocation. `healthy` speaks of the deployment `deployment_id` only."""
 
     alloc_id: str
@@ -132,7 +132,7 @@ class Report(Record):
     network: NetworkStatus | None = None
 
 
-class Alloc(Record, array_like=True):
+class Alloc(Record, frozen=True, array_like=True):
     id: str
     job: JobRef
     group: str
@@ -183,3 +183,8 @@ class Alloc(Record, array_like=True):
     def live(self) -> bool:
         """It is wanted and has not ended, so it holds a role in its slot and counts against its node."""
         return self.desired is Desired.RUN and self.status not in ENDED
+
+    @property
+    def serving(self) -> bool:
+        """It is live, on a node that can be reached."""
+        return self.live and self.status is not ClientStatus.UNKNOWN

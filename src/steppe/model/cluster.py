@@ -13,7 +13,7 @@ class Algorithm(StrEnum):
     SPREAD = "spread"
 
 
-class Namespace(Record):
+class Namespace(Record, frozen=True):
     """A list that is None restricts nothing."""
 
     name: str
@@ -30,7 +30,7 @@ class Namespace(Record):
     modify_index: int = 0
 
 
-class NodePool(Record):
+class NodePool(Record, frozen=True):
     """A scheduler setting that is None leaves the global one in force."""
 
     name: str
@@ -42,7 +42,7 @@ class NodePool(Record):
     modify_index: int = 0
 
 
-class SchedulerConfig(Record):
+class SchedulerConfig(Record, frozen=True):
     algorithm: Algorithm = Algorithm.BINPACK
     memory_oversubscription: bool = False
     preempt_for: tuple[str, ...] = ("system",)  # Job types.

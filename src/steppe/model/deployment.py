@@ -14,7 +14,7 @@ class DeploymentStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
-class GroupRollout(Record):
+class GroupRollout(Record, frozen=True):
     """`placed`, `healthy` and `unhealthy` are running totals for display. Decisions count live allocations."""
 
     desired_total: int = 0
@@ -34,7 +34,7 @@ class GroupRollout(Record):
         return self.desired_canaries > 0 and not self.promoted
 
 
-class Deployment(Record):
+class Deployment(Record, frozen=True):
     id: str
     job: JobRef
     job_modify_index: int = 0

@@ -41,7 +41,7 @@ class Wait(StrEnum):
     VOLUMES = "volumes"  # A volume, a claim or an attachment changed.
 
 
-class Evaluation(Record):
+class Evaluation(Record, frozen=True):
     id: str
     namespace: str
     job_id: str

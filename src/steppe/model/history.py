@@ -6,7 +6,7 @@ from steppe.model.alloc import JobRef
 from steppe.model.record import Record
 
 
-class Submission(Record):
+class Submission(Record, frozen=True):
     """The text from which a job version was made."""
 
     job: JobRef
@@ -18,7 +18,7 @@ class Submission(Record):
     modify_index: int = 0
 
 
-class ScalingEvent(Record):
+class ScalingEvent(Record, frozen=True):
     time_ns: int
     previous_count: int
     count: int | None = None
@@ -29,7 +29,7 @@ class ScalingEvent(Record):
     create_index: int = 0
 
 
-class ScalingLog(Record):
+class ScalingLog(Record, frozen=True):
     namespace: str
     job_id: str
     events: dict[str, tuple[ScalingEvent, ...]] = {}  # By group, newest first.
@@ -37,7 +37,7 @@ class ScalingLog(Record):
     modify_index: int = 0
 
 
-class Launch(Record):
+class Launch(Record, frozen=True):
     """The time up to which a periodic job's launches are dealt with."""
 
     namespace: str

@@ -14,7 +14,7 @@ class NodeStatus(StrEnum):
     DOWN = "down"
 
 
-class Address(Record):
+class Address(Record, frozen=True):
     """An address on which ports can be given out. `network` names its host network."""
 
     ip: str
@@ -23,7 +23,7 @@ class Address(Record):
     reserved_ports: tuple[int, ...] = ()
 
 
-class NodeResources(Record):
+class NodeResources(Record, frozen=True):
     cpu_mhz: int = 0
     memory_mb: int = 0
     disk_mb: int = 0
@@ -35,7 +35,7 @@ class NodeResources(Record):
     max_dynamic_port: int = 32_000
 
 
-class Reserved(Record):
+class Reserved(Record, frozen=True):
     """What the operator keeps back from jobs."""
 
     cpu_mhz: int = 0
@@ -45,7 +45,7 @@ class Reserved(Record):
     ports: tuple[int, ...] = ()
 
 
-class DriverInfo(Record):
+class DriverInfo(Record, frozen=True):
     detected: bool = False
     healthy: bool = False
     description: str = ""
@@ -53,14 +53,14 @@ class DriverInfo(Record):
     updated_ns: int = 0
 
 
-class StaticVolume(Record):
+class StaticVolume(Record, frozen=True):
     """A host volume from the client's own file."""
 
     path: str
     read_only: bool = False
 
 
-class PluginInfo(Record):
+class PluginInfo(Record, frozen=True):
     """A CSI plugin task on a node, as a node plugin or as a controller."""
 
     alloc_id: str = ""
@@ -77,7 +77,7 @@ class PluginInfo(Record):
     updated_ns: int = 0
 
 
-class Drain(Record):
+class Drain(Record, frozen=True):
     started_ns: int
     deadline_ns: int = 0  # A duration: 0 is no deadline, and below 0 is at once.
     ignore_system_jobs: bool = False
@@ -93,7 +93,7 @@ class DrainStatus(StrEnum):
     CANCELED = "canceled"
 
 
-class DrainNote(Record):
+class DrainNote(Record, frozen=True):
     status: DrainStatus
     started_ns: int
     updated_ns: int
@@ -101,14 +101,14 @@ class DrainNote(Record):
     meta: dict[str, str] = {}
 
 
-class NodeEvent(Record):
+class NodeEvent(Record, frozen=True):
     time_ns: int
     message: str
     subsystem: str = "Cluster"
     details: dict[str, str] = {}
 
 
-class Node(Record):
+class Node(Record, frozen=True):
     # The client says these.
     id: str
     name: str = ""
@@ -132,6 +132,7 @@ class Node(Record):
     drain: Drain | None = None
     last_drain: DrainNote | None = None
     events: tuple[NodeEvent, ...] = ()
+    resized_index: int = 0  # When its resources last changed.
     create_index: int = 0
     modify_index: int = 0
 

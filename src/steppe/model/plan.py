@@ -8,12 +8,12 @@ from steppe.model.record import Record
 from steppe.model.slot import Role, SlotKey
 
 
-class Stop(Record):
+class Stop(Record, frozen=True):
     alloc_id: str
     reason: str
 
 
-class Placement(Record):
+class Placement(Record, frozen=True):
     """A new allocation. Its victims, and the one that it replaces, are stopped only if it commits."""
 
     alloc: Alloc
@@ -21,7 +21,7 @@ class Placement(Record):
     replaces: Stop | None = None
 
 
-class Counts(Record):
+class Counts(Record, frozen=True):
     """What a plan does to one group, as `job plan` shows it."""
 
     place: int = 0
@@ -34,7 +34,7 @@ class Counts(Record):
     preemptions: int = 0
 
 
-class Plan(Record):
+class Plan(Record, frozen=True):
     eval_id: str
     job_key: JobKey
     job_modify_index: int  # Of the job that was read; 0 if there was none.

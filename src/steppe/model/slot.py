@@ -24,7 +24,7 @@ class Outcome(StrEnum):
     STOPPED = "stopped"  # The servers took it away before it ended by itself.
 
 
-class Ending(Record, array_like=True):
+class Ending(Record, frozen=True, array_like=True):
     """All that later decisions need of an allocation that left its role, so that it may be collected."""
 
     outcome: Outcome
@@ -37,7 +37,7 @@ class Ending(Record, array_like=True):
     forced: bool = False  # An operator asked for another try, whatever the budget.
 
 
-class Slot(Record, array_like=True):
+class Slot(Record, frozen=True, array_like=True):
     """A role holds the ID of a live allocation, or "". An ending stands until its role is filled again."""
 
     namespace: str

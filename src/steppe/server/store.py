@@ -129,6 +129,7 @@ class Store:
         while self._awaiting:
             if not (done := self._awaiting.popleft()[1]).done():
                 done.set_exception(Unavailable(f"the write was not stored: {cause}"))
+        self._on_applied.clear()  # What they derived is void, and the next commit reuses an index that they saw.
         self.term += 1
         self.term_over.set()
         self.term_over = asyncio.Event()
@@ -203,4 +204,5 @@ def _subscribed(listeners: list[Listener], listener: Listener) -> Iterator[None]
     try:
         yield
     finally:
-        listeners.remove(listener)
+        if listener in listeners:
+            listeners.remove(listener)

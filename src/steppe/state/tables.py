@@ -56,10 +56,15 @@ SCHEDULER_CONFIG: Table[str, SchedulerConfig] = Table("scheduler_config", Schedu
 
 NODES: Table[str, Node] = Table("nodes", Node, lambda node: node.id)
 NODES_BY_POOL: Index[str, Node] = Index(NODES, lambda node: (node.node_pool,))
+DRAINING_NODES: Index[str, Node] = Index(NODES, lambda node: (node.id,) if node.drain else ())
 
 JOBS: Table[JobKey, Job] = Table("jobs", Job, lambda job: (job.namespace, job.id))
 JOBS_BY_TYPE: Index[str, Job] = Index(JOBS, lambda job: (job.type,))
 JOBS_BY_PARENT: Index[JobKey, Job] = Index(JOBS, lambda job: ((job.namespace, job.parent_id),) if job.parent_id else ())
+# Dispatched jobs, by namespace, parent and idempotency token.
+JOBS_BY_TOKEN: Index[tuple[str, str, str], Job] = Index(
+    JOBS, lambda job: ((job.namespace, job.parent_id, token),) if (token := job.dispatch_idempotency_token) else ()
+)
 
 # Every version that is kept, the newest too, and those of purged jobs while allocations refer to them.
 JOB_VERSIONS: Table[VersionKey, Job] = Table("job_versions", Job, version_key)
@@ -82,9 +87,9 @@ ALLOCS_BY_PREFIX: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.id[:2],
 ALLOC_STATUSES: Tally[tuple[str, str, int, str, str], Alloc] = Tally(
     ALLOCS, lambda a: ((a.job.namespace, a.job.id, a.job.create_index, a.group, a.status),)
 )
-# Live allocations that are healthy, by deployment and group.
+# Allocations that are healthy and within reach, by deployment and group.
 HEALTHY_ALLOCS: Tally[tuple[str, str], Alloc] = Tally(
-    ALLOCS, lambda a: ((a.deployment_id, a.group),) if a.healthy and a.deployment_id and a.live else ()
+    ALLOCS, lambda a: ((a.deployment_id, a.group),) if a.healthy and a.deployment_id and a.serving else ()
 )
 
 EVALS: Table[str, Evaluation] = Table("evals", Evaluation, lambda evaluation: evaluation.id)

@@ -1,0 +1,1 @@
+"""Works out what must change in a job, from its stored slots and one table."""

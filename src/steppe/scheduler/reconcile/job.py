@@ -1,0 +1,32 @@
+"""Reconciles one job."""
+
+from collections.abc import Callable
+
+from steppe.model.alloc import JobKey
+from steppe.model.slot import Slot
+from steppe.scheduler.intent import Intent, Terrain
+from steppe.scheduler.reconcile.group import GroupReconciler
+from steppe.scheduler.reconcile.rollout import deployment_for
+from steppe.scheduler.reconcile.survey import Survey
+from steppe.state.queries import latest_deployment
+from steppe.state.snapshot import View
+from steppe.state.tables import JOBS, SLOTS_BY_JOB
+
+
+def reconcile(view: View, job_key: JobKey, terrain: Terrain, now_ns: int, new_id: Callable[[], str]) -> Intent:
+    """Reads the job, its slots, their live allocations and its latest deployment: nothing that can be collected."""
+    intent = Intent()
+    job = view.get(JOBS, job_key)
+    if job is None:  # Purging a job stops its allocations and deletes its slots.
+        return intent
+    slots: dict[str, list[Slot]] = {group.name: [] for group in job.task_groups}
+    for slot in view.find(SLOTS_BY_JOB, job_key):
+        slots.setdefault(slot.group, []).append(slot)
+    surveys = [Survey(view, job, name, own, terrain, now_ns) for name, own in slots.items()]
+    stored = latest_deployment(view, job)
+    deployment = deployment_for(job, stored, surveys, now_ns, new_id)
+    if deployment is not stored:
+        intent.deployment = deployment
+    for survey in surveys:
+        GroupReconciler(survey, deployment, intent).run()
+    return intent

@@ -1,0 +1,74 @@
+"""The deployment that governs a job's newest version, and the phase that it puts each group in."""
+
+from collections.abc import Callable
+
+from steppe.model.deployment import Deployment, DeploymentStatus, GroupRollout, running_description
+from steppe.model.job.job import Job
+from steppe.model.job.policies import UpdateStrategy
+from steppe.model.record import replace
+from steppe.scheduler.reconcile.survey import Survey
+from steppe.scheduler.reconcile.table import Phase
+from steppe.state.queries import job_ref
+
+
+def deployment_for(
+    job: Job, stored: Deployment | None, surveys: list[Survey], now_ns: int, new_id: Callable[[], str]
+) -> Deployment | None:
+    """Each version gets one deployment. It is `stored` itself unless it is new or its totals have changed."""
+    if stored is not None and stored.job.version == job.version:
+        return _with_totals(stored, surveys) if job.is_system and stored.active else stored
+    groups = {
+        survey.name: _rollout(survey, update)
+        for survey in surveys
+        if not job.is_batch and survey.group and (update := survey.group.update) and update.max_parallel > 0
+    }
+    if not any(rollout.desired_total for rollout in groups.values()):
+        return None
+    return Deployment(
+        id=new_id(),
+        job=job_ref(job),
+        job_modify_index=job.job_modify_index,
+        groups=groups,
+        description=running_description(groups),
+        priority=job.priority,
+        create_time_ns=now_ns,
+        modify_time_ns=now_ns,
+    )
+
+
+def phase_of(deployment: Deployment | None, group: str) -> Phase:
+    if deployment is None or group not in deployment.groups:
+        return Phase.FREE
+    match deployment.status:
+        case DeploymentStatus.RUNNING:
+            return Phase.CANARY if deployment.groups[group].awaits_promotion else Phase.ROLLING
+        case DeploymentStatus.PAUSED:
+            return Phase.PAUSED
+        case DeploymentStatus.SUCCESSFUL:
+            return Phase.FREE
+    return Phase.FAILED
+
+
+def _rollout(survey: Survey, update: UpdateStrategy) -> GroupRollout:
+    outdated = len(survey.outdated)
+    if survey.job.is_system:  # Its `canary` is a percentage of the nodes.
+        canaries = min(outdated, -(-update.canary * survey.wanted // 100))
+    else:
+        canaries = update.canary if outdated else 0
+    return GroupRollout(
+        desired_total=survey.wanted,
+        desired_canaries=canaries,
+        auto_promote=update.auto_promote,
+        auto_revert=update.auto_revert,
+        progress_deadline_ns=update.progress_deadline_ns,
+    )
+
+
+def _with_totals(deployment: Deployment, surveys: list[Survey]) -> Deployment:
+    """Nodes come and go while a system job rolls out."""
+    totals = {survey.name: survey.wanted for survey in surveys}
+    groups = {
+        name: replace(rollout, desired_total=totals[name], desired_canaries=min(rollout.desired_canaries, totals[name]))
+        for name, rollout in deployment.groups.items()
+    }
+    return deployment if groups == deployment.groups else replace(deployment, groups=groups)

@@ -1,0 +1,158 @@
+"""Reads the slots of one group, and names what is in each role."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from steppe.model.alloc import Alloc, ClientStatus
+from steppe.model.job.changes import needs_restart
+from steppe.model.job.group import TaskGroup
+from steppe.model.job.job import Job
+from steppe.model.job.policies import DisconnectStrategy
+from steppe.model.slot import Ending, Outcome, Slot
+from steppe.scheduler.intent import Terrain
+from steppe.scheduler.reconcile import retries
+from steppe.scheduler.reconcile.table import Occupant
+from steppe.state.queries import job_of
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS
+
+
+@dataclass(slots=True)
+class Seat:
+    """A slot, stored or not yet, with the allocation that is to be its current one."""
+
+    index: int
+    node_id: str
+    wanted: bool
+    slot: Slot | None = None
+    alloc: Alloc | None = None
+    occupant: Occupant = Occupant.NEW
+    rival: Alloc | None = None  # A disconnected allocation came back, and this one of the two must go.
+
+
+class Survey:
+    def __init__(self, view: View, job: Job, name: str, slots: list[Slot], terrain: Terrain, now_ns: int) -> None:
+        self.view, self.job, self.name, self.now_ns = view, job, name, now_ns
+        self._terrain = terrain
+        self._restarts: dict[int, bool] = {}  # By the old version.
+        self.group = None if job.stop or job.is_parent else job.group(name)
+        self.seats = self._seats(slots)
+
+    @property
+    def wanted(self) -> int:
+        return sum(seat.wanted for seat in self.seats)
+
+    @property
+    def outdated(self) -> list[Seat]:
+        return [seat for seat in self.seats if seat.occupant is Occupant.OLD]
+
+    def previous_version(self) -> Job:
+        """The newest version before this one that the group's replicas run, or ran until they ended."""
+        held = (seat.alloc or (seat.slot and seat.slot.ending) for seat in self.seats)
+        older = [last.job for last in held if last and last.job.version < self.job.version]
+        return job_of(self.view, max(older, key=lambda ref: ref.version)) if older else self.job
+
+    def of_live(self, alloc: Alloc) -> Occupant:
+        if alloc.migrate:
+            return Occupant.MIGRATING
+        if alloc.status is ClientStatus.UNKNOWN:
+            # A system job's replica belongs to its node, so nothing can stand in for it.
+            kept = self.job.is_system or not self.disconnect_of(alloc).replace
+            return Occupant.AWAY_AND_KEPT if kept else Occupant.AWAY
+        version = alloc.job.version
+        if version == self.job.version:
+            return Occupant.UP_TO_DATE
+        if version not in self._restarts:
+            self._restarts[version] = needs_restart(job_of(self.view, alloc.job), self.job, self.name)
+        fit = not self._restarts[version] and self._terrain.can_stay(alloc, self.job)
+        return Occupant.OLD_BUT_FIT if fit else Occupant.OLD
+
+    def of_vacancy(self, ending: Ending | None, target: Job) -> tuple[Occupant, int]:
+        """The state of an empty role that the version `target` would fill, and when time will change it."""
+        if ending is None:
+            return Occupant.NEW, 0
+        if ending.outcome is Outcome.LOST:
+            stopped_ns = ending.time_ns + (self.disconnect_of(ending).stop_on_client_after_ns or 0)
+            return (Occupant.MAY_STILL_RUN, stopped_ns) if stopped_ns > self.now_ns else (Occupant.VACATED, 0)
+        if ending.outcome is Outcome.STOPPED or ending.job.version != target.version:
+            return Occupant.VACATED, 0
+        if ending.outcome is Outcome.COMPLETE:
+            return Occupant.DONE if target.is_batch else Occupant.VACATED, 0
+        retry_ns = retries.retry_at_ns(retries.policy_of(target, self.group_in(target)), ending)
+        if retry_ns is None:
+            return Occupant.OUT_OF_RETRIES, 0
+        return (Occupant.RETRY_LATER, retry_ns) if retry_ns > self.now_ns else (Occupant.RETRY_DUE, 0)
+
+    def group_in(self, job: Job) -> TaskGroup:
+        group = job.group(self.name)
+        if group is None:
+            raise KeyError(f"version {job.version} of job {job.id} has no group {self.name!r}")
+        return group
+
+    def disconnect_of(self, holder: Alloc | Ending) -> DisconnectStrategy:
+        return self.group_in(job_of(self.view, holder.job)).disconnect or DisconnectStrategy()
+
+    def _seats(self, slots: list[Slot]) -> list[Seat]:
+        if self.group is None:
+            wanted = []
+        elif self.job.is_system:
+            wanted = [(0, node_id) for node_id in self._terrain.nodes_for(self.job, self.name) if self.group.count]
+        else:
+            wanted = [(index, "") for index in range(self.group.count)]
+        seats = {place: Seat(*place, True) for place in wanted}
+        for slot in slots:
+            place = slot.index, slot.node_id
+            seat = seats.get(place) or seats.setdefault(place, Seat(*place, False))
+            self._fill(seat, slot)
+        return list(seats.values())
+
+    def _fill(self, seat: Seat, slot: Slot) -> None:
+        seat.slot = slot
+        if slot.current:
+            seat.alloc = self.view.need(ALLOCS, slot.current)
+        if slot.disconnected:
+            self._settle_return(seat, self.view.need(ALLOCS, slot.disconnected))
+        if not seat.wanted and seat.alloc is not None:
+            seat.wanted = self._stays_on_closed_node(seat.alloc)
+        if not seat.wanted:
+            seat.occupant = Occupant.UNWANTED
+        elif seat.alloc is not None:
+            seat.occupant = self.of_live(seat.alloc)
+
+    def _stays_on_closed_node(self, alloc: Alloc) -> bool:
+        """A system job's allocation stays on a node that takes no new work, as long as the node suits it."""
+        if not (self.job.is_system and self.group and self.group.count) or alloc.migrate:
+            return False
+        return alloc.status is ClientStatus.UNKNOWN or self._terrain.can_stay(alloc, self.job)
+
+    def _settle_return(self, seat: Seat, original: Alloc) -> None:
+        finished = seat.slot and seat.slot.ending and seat.slot.ending.outcome is Outcome.COMPLETE and self.job.is_batch
+        if original.migrate or finished:
+            seat.rival = original
+        elif original.status is not ClientStatus.UNKNOWN:
+            keeps = seat.alloc is None or self._prefers_original(original, seat.alloc)
+            seat.alloc, seat.rival = (original, seat.alloc) if keeps else (seat.alloc, original)
+
+    def _prefers_original(self, original: Alloc, replacement: Alloc) -> bool:
+        if replacement.job.version != original.job.version:
+            return False
+        if replacement.status is ClientStatus.UNKNOWN:
+            return True
+        match self.disconnect_of(original).reconcile:
+            case "keep_original":
+                return True
+            case "keep_replacement":
+                return False
+            case "longest_running":
+                return _running_since_ns(original) <= _running_since_ns(replacement)
+        return replacement.status is not ClientStatus.RUNNING or _score(original) >= _score(replacement)
+
+
+def _running_since_ns(alloc: Alloc) -> float:
+    starts = [max(task.started_ns, task.last_restart_ns) for task in (alloc.tasks or {}).values() if task.started_ns]
+    return min(starts, default=float("inf"))
+
+
+def _score(alloc: Alloc) -> float:
+    return next((score.final for score in alloc.scores if score.node_id == alloc.node_id), 0.0)

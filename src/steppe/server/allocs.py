@@ -1,0 +1,91 @@
+"""Writes to allocations that come from clients and from operators."""
+
+from collections.abc import Iterable
+
+from steppe.errors import Conflict, NotFound
+from steppe.model.alloc import ENDED, Alloc, ClientStatus, JobKey, Report
+from steppe.model.evaluation import Trigger
+from steppe.model.node import NodeStatus
+from steppe.model.record import replace
+from steppe.server.evals import wake_jobs
+from steppe.server.nodes import set_status
+from steppe.state.allocs import save_allocs
+from steppe.state.queries import job_of
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, HEALTHY_ALLOCS
+from steppe.state.transaction import Txn
+
+
+def record_reports(tx: Txn, node_id: str, reports: Iterable[Report]) -> None:
+    """Takes a node's word on its own allocations. A report of one that was collected is passed over."""
+    set_status(tx, node_id, NodeStatus.READY)
+    pairs = []
+    for report in {report.alloc_id: report for report in reports}.values():
+        alloc = tx.get(ALLOCS, report.alloc_id)
+        if alloc is not None and alloc.node_id == node_id and _may_follow(alloc.status, report.status):
+            pairs.append((alloc, _with_report(alloc, report, tx.now_ns)))
+    save_allocs(tx, (new for _, new in pairs))
+    jobs: dict[Trigger, list[JobKey]] = {}
+    for old, new in pairs:
+        if (trigger := _consequence(tx, old, new)) is not None:
+            jobs.setdefault(trigger, []).append(new.job.key)
+    for trigger, keys in jobs.items():
+        wake_jobs(tx, keys, trigger)
+
+
+def replace_alloc(tx: Txn, alloc_id: str, *, no_shutdown_delay: bool = False) -> str:
+    """`alloc stop`: has the scheduler stop an allocation and fill its slot again. Returns the evaluation's ID."""
+    alloc = tx.get(ALLOCS, alloc_id)
+    if alloc is None:
+        raise NotFound("alloc not found")
+    if alloc.live:
+        save_allocs(tx, [replace(alloc, migrate=True, no_shutdown_delay=no_shutdown_delay)])
+    evals = wake_jobs(tx, [alloc.job.key], Trigger.ALLOC_STOP)
+    if not evals:
+        raise Conflict(f"allocation {alloc_id[:8]} is stopped already: its job was purged")
+    return evals[0]
+
+
+def _may_follow(stored: ClientStatus, reported: ClientStatus) -> bool:
+    """Nothing comes back from an end. But "lost" was a guess, and the node's word that it has exited replaces it."""
+    if reported in (ClientStatus.UNKNOWN, ClientStatus.LOST):
+        return False
+    if stored is ClientStatus.LOST:
+        return reported in ENDED
+    return stored not in ENDED or reported is stored
+
+
+def _with_report(alloc: Alloc, report: Report, now_ns: int) -> Alloc:
+    healthy = alloc.healthy
+    if healthy is None and report.deployment_id == alloc.deployment_id:
+        healthy = report.healthy
+    if healthy is None and report.status is ClientStatus.FAILED and alloc.deployment_id:
+        healthy = False
+    return replace(
+        alloc,
+        status=report.status,
+        description=report.description,
+        tasks=report.tasks,
+        network=report.network,
+        healthy=healthy,
+        health_time_ns=alloc.health_time_ns if healthy == alloc.healthy else now_ns,
+        unknown_since_ns=0,
+    )
+
+
+def _consequence(view: View, old: Alloc, new: Alloc) -> Trigger | None:
+    if not old.live:
+        return None
+    if old.status is ClientStatus.UNKNOWN:
+        return Trigger.RECONNECT
+    if new.status is ClientStatus.FAILED:
+        return Trigger.ALLOC_FAILURE
+    if new.status is ClientStatus.COMPLETE:
+        # Finished batch work needs nothing more, unless it stood in for an allocation that is still out there.
+        settled = job_of(view, new.job).is_batch and not new.previous_id
+        return None if settled else Trigger.ALLOC_FAILURE
+    if new.healthy and not old.healthy and (deployment := view.get(DEPLOYMENTS, new.deployment_id)):
+        healthy = view.count(HEALTHY_ALLOCS, (deployment.id, new.group))
+        if deployment.active and healthy < deployment.groups[new.group].desired_total:
+            return Trigger.DEPLOYMENT
+    return None

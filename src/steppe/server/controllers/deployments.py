@@ -1,0 +1,53 @@
+"""Ends deployments, in success or at their deadline, and promotes canaries by itself where asked to."""
+
+from collections.abc import Iterable
+
+from steppe.model.deployment import Deployment, DeploymentStatus
+from steppe.model.record import replace
+from steppe.server import deployments
+from steppe.server.controllers.loop import Controller
+from steppe.server.versions import set_stable
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, HEALTHY_ALLOCS
+from steppe.state.transaction import Commit, Txn
+
+
+def _active(view: View) -> Iterable[str]:
+    return [deployment.id for deployment in view.ordered(DEPLOYMENTS) if deployment.active]
+
+
+def _concerned(_: View, commit: Commit) -> Iterable[str]:
+    changed = [key for key, _old, new in commit.of(DEPLOYMENTS) if new is not None and new.active]
+    return changed + [new.deployment_id for _key, _old, new in commit.of(ALLOCS) if new and new.healthy]
+
+
+def _tend(tx: Txn, deployment_id: str) -> int | None:
+    deployment = tx.get(DEPLOYMENTS, deployment_id)
+    if deployment is None or deployment.status is not DeploymentStatus.RUNNING:
+        return None
+    groups = deployment.groups
+    lagging = {name: groups[name] for name in groups if not _has_done_its_part(tx, deployment, name)}
+    awaiting = [rollout for rollout in groups.values() if rollout.awaits_promotion]
+    if not lagging and not awaiting:
+        done = replace(deployment, status=DeploymentStatus.SUCCESSFUL, description="Deployment completed successfully")
+        tx.put(DEPLOYMENTS, replace(done, modify_time_ns=tx.now_ns))
+        set_stable(tx, deployment.job.key, deployment.job.version, True)
+    elif sick := [name for name, g in lagging.items() if g.unhealthy and not g.progress_deadline_ns]:
+        deployments.fail(tx, deployment_id, deployments.UNHEALTHY, sick)
+    elif late := [name for name, g in lagging.items() if 0 < g.require_progress_by_ns <= tx.now_ns]:
+        deployments.fail(tx, deployment_id, "Failed due to progress deadline", late)
+    elif awaiting and all(g.auto_promote for g in awaiting) and not any(g.awaits_promotion for g in lagging.values()):
+        deployments.promote(tx, deployment_id)
+    else:
+        return min((g.require_progress_by_ns for g in lagging.values() if g.require_progress_by_ns), default=None)
+    return None
+
+
+def _has_done_its_part(view: View, deployment: Deployment, name: str) -> bool:
+    rollout = deployment.groups[name]
+    if rollout.awaits_promotion:
+        return len(deployments.healthy_canaries(view, rollout)) >= rollout.desired_canaries
+    return view.count(HEALTHY_ALLOCS, (deployment.id, name)) >= rollout.desired_total
+
+
+DEPLOYMENT_WATCHER = Controller("deployment", _active, _concerned, _tend)

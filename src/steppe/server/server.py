@@ -1,0 +1,141 @@
+"""One server: its store, and the work that it does while it leads."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from steppe.errors import Unavailable
+from steppe.journal.base import Journal
+from steppe.model.alloc import JobKey
+from steppe.model.job.job import Job
+from steppe.model.plan import Plan
+from steppe.scheduler.explain import Waiting, explain
+from steppe.scheduler.schedule import schedule
+from steppe.server.columns import Columns
+from steppe.server.controllers.deployments import DEPLOYMENT_WATCHER
+from steppe.server.controllers.disconnects import DISCONNECT_WATCHER
+from steppe.server.controllers.drains import DRAINER
+from steppe.server.controllers.gc import collect_forever
+from steppe.server.controllers.loop import Controller, ControllerLoop
+from steppe.server.controllers.periodic import PERIODIC_LAUNCHER
+from steppe.server.desk import LeaderDesk
+from steppe.server.gateway import Gateway
+from steppe.server.heartbeats import Heartbeats, heartbeat_ttl_s
+from steppe.server.jobs import register_job
+from steppe.server.sources import Sources
+from steppe.server.store import Store
+from steppe.server.tenancy import found_cluster
+from steppe.server.versions import find_job
+from steppe.server.volumes.service import Volumes
+from steppe.server.worker import Worker
+from steppe.specs.agent_config import AgentConfig
+from steppe.state.transaction import Txn
+
+log = logging.getLogger(__name__)
+
+CONTROLLERS: tuple[Controller[Any], ...] = (DEPLOYMENT_WATCHER, DISCONNECT_WATCHER, DRAINER, PERIODIC_LAUNCHER)
+BETWEEN_TERMS_S = 0.5
+
+
+class Term:
+    """All that a leader derives from the state. It is thrown away when a commit fails or leadership ends."""
+
+    def __init__(self, store: Store, config: AgentConfig) -> None:
+        self.desk = LeaderDesk(store)
+        self.columns = Columns(store.applied, store.sources)
+        self.heartbeats = Heartbeats(store, config.server)
+
+
+class Server:
+    def __init__(
+        self,
+        config: AgentConfig,
+        journal: Journal,
+        sources: Sources | None = None,
+        check: Callable[[Txn], None] | None = None,
+    ) -> None:
+        self.config, self.sources = config, sources or Sources()
+        self.store = Store(journal, self.sources, check)
+        self.term: Term | None = None
+        self._leading = asyncio.Event()
+        self.clients = Gateway(self)
+        self.volumes = Volumes(self)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.term is not None
+
+    async def open(self) -> None:
+        try:
+            await self.store.load()
+        except BaseException:
+            await self.store.journal.close()
+            raise
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.store.run())
+                while True:
+                    try:
+                        await self._lead()
+                    except* Unavailable as errors:
+                        log.warning("starting again from the stored state: %s", errors.exceptions[0])
+                    await asyncio.sleep(BETWEEN_TERMS_S)
+        finally:
+            await self.store.journal.close()
+
+    async def ready(self) -> None:
+        await self._leading.wait()
+
+    def heard_from(self, node_id: str) -> float:
+        """Returns the seconds within which the node must be heard from again."""
+        if self.term is not None:
+            self.term.heartbeats.heard_from(node_id)
+        return heartbeat_ttl_s(self.store.snapshot, self.config.server)
+
+    async def plan_job(self, job: Job) -> tuple[Plan, Job]:
+        """What running the job would do now, by the same code. Also returns the job as it would be stored."""
+        columns, sources = self._columns(), self.sources
+        async with columns.at_least(0) as (fleet, snapshot):
+            trial = Txn(snapshot, sources.now_ns(), sources.new_id)
+            stored = register_job(trial, job, self.config, privileged=True)
+            plan = await columns.paced(schedule(fleet, trial, job.key, stored.eval_id, trial.now_ns, sources.new_id))
+        await self.store.flushed()
+        return plan, stored.job
+
+    async def why(self, job_key: JobKey) -> list[Waiting]:
+        columns = self._columns()
+        async with columns.at_least(0) as (fleet, snapshot):
+            find_job(snapshot, job_key)
+            waiting = await columns.paced(explain(fleet, snapshot, job_key, self.sources.now_ns()))
+        await self.store.flushed()
+        return waiting
+
+    def _columns(self) -> Columns:
+        if self.term is None:
+            raise Unavailable("No cluster leader")
+        return self.term.columns
+
+    async def _lead(self) -> None:
+        store, over = self.store, self.store.term_over
+        await store.write(found_cluster, self.config.server.default_scheduler_config)
+        term = self.term = Term(store, self.config)
+        try:
+            with store.on_applied(term.desk.broker.notice), store.on_applied(term.columns.notice):
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(Worker(term.desk, term.columns, self.sources).run())
+                    tasks.create_task(term.heartbeats.run())
+                    tasks.create_task(self.volumes.lead())
+                    tasks.create_task(collect_forever(store, self.config.server))
+                    for controller in CONTROLLERS:
+                        tasks.create_task(ControllerLoop(store, controller).run())
+                    self._leading.set()
+                    await over.wait()
+                    raise Unavailable("a write could not be stored")
+        finally:
+            self.term = None
+            self._leading.clear()
+            term.desk.broker.close()

@@ -1,0 +1,108 @@
+"""Writes to namespaces, node pools and the scheduler's settings."""
+
+import re
+from fnmatch import fnmatchcase
+
+from steppe.errors import Conflict, Invalid, NotFound
+from steppe.model.cluster import ALL_POOLS, DEFAULT, Algorithm, Namespace, NodePool, SchedulerConfig
+from steppe.model.job.job import Job, JobStatus
+from steppe.model.record import replace
+from steppe.server.versions import forget_job
+from steppe.specs.agent_config import SchedulerDefaults
+from steppe.state.queries import job_status
+from steppe.state.schema import TABLES
+from steppe.state.snapshot import View
+from steppe.state.tables import JOBS, NAMESPACES, NODE_POOLS, NODES_BY_POOL, SCHEDULER_CONFIG
+from steppe.state.transaction import Txn
+
+MAX_DESCRIPTION = 256
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_BUILT_IN_POOLS = {DEFAULT: "Default node pool.", ALL_POOLS: "Node pool with all nodes in the cluster."}
+# What a namespace must be rid of before it goes, besides jobs. The rows of these tables have a `namespace`.
+_TENANTS = {"host_volumes": "host volumes", "csi_volumes": "CSI volumes", "variables": "variables"}
+
+
+def found_cluster(tx: Txn, defaults: SchedulerDefaults) -> None:
+    """Writes what every cluster has, unless it is there."""
+    if tx.get(SCHEDULER_CONFIG, "") is not None:
+        return
+    tx.put(NAMESPACES, Namespace(DEFAULT, "Default shared namespace"))
+    tx.put_all(NODE_POOLS, (NodePool(name, description) for name, description in _BUILT_IN_POOLS.items()))
+    kinds = ("service", "batch", "system", "sysbatch")
+    config = SchedulerConfig(
+        algorithm=Algorithm(defaults.scheduler_algorithm),
+        memory_oversubscription=defaults.memory_oversubscription_enabled,
+        preempt_for=tuple(kind for kind in kinds if getattr(defaults.preemption_config, f"{kind}_scheduler_enabled")),
+        reject_job_registration=defaults.reject_job_registration,
+        pause_eval_broker=defaults.pause_eval_broker,
+    )
+    tx.put(SCHEDULER_CONFIG, config)
+
+
+def set_scheduler_config(tx: Txn, config: SchedulerConfig, cas: int | None = None) -> bool:
+    """False if `cas` is given and is not the stored ModifyIndex."""
+    if cas is not None and cas != tx.need(SCHEDULER_CONFIG, "").modify_index:
+        return False
+    tx.put(SCHEDULER_CONFIG, replace(config, create_index=0))
+    return True
+
+
+def put_namespace(tx: Txn, namespace: Namespace) -> Namespace:
+    check_name("namespace", namespace.name)
+    _check_description(namespace.description)
+    if namespace.allowed_pools is not None and namespace.denied_pools:
+        raise Invalid("a namespace's node_pool_config sets `allowed` or `denied`, not both")
+    check_name("node pool", namespace.default_pool)
+    if any(fnmatchcase(namespace.default_pool, glob) for glob in namespace.denied_pools):
+        raise Invalid(f'the default node pool "{namespace.default_pool}" cannot be denied')
+    return tx.put(NAMESPACES, replace(namespace, create_index=0))
+
+
+def delete_namespace(tx: Txn, name: str) -> None:
+    if name == DEFAULT:
+        raise Invalid("can not delete default namespace")
+    if tx.get(NAMESPACES, name) is None:
+        raise NotFound("namespace not found")
+    jobs = [job for job in tx.ordered(JOBS) if job.namespace == name]
+    if (job := _first_unfinished(tx, jobs)) is not None:
+        raise Conflict(f'namespace "{name}" has non-terminal jobs, such as "{job.id}". Stop them first.')
+    for table, what in _TENANTS.items():
+        if table in TABLES and any(row.namespace == name for row in tx.rows(TABLES[table])):
+            raise Conflict(f'namespace "{name}" still has {what}. Delete them first.')
+    for job in jobs:
+        forget_job(tx, job)
+    tx.delete(NAMESPACES, name)
+
+
+def put_pool(tx: Txn, pool: NodePool) -> NodePool:
+    check_name("node pool", pool.name)
+    _check_description(pool.description)
+    if pool.name in _BUILT_IN_POOLS:
+        raise Invalid(f'modifying node pool "{pool.name}" is not allowed')
+    return tx.put(NODE_POOLS, replace(pool, create_index=0))
+
+
+def delete_pool(tx: Txn, name: str) -> None:
+    if name in _BUILT_IN_POOLS:
+        raise Invalid(f'deleting node pool "{name}" is not allowed')
+    if tx.get(NODE_POOLS, name) is None:
+        raise NotFound(f'node pool "{name}" not found')
+    if nodes := tx.count(NODES_BY_POOL, name):
+        raise Conflict(f'node pool "{name}" has nodes ({nodes}). Move or purge them first.')
+    if (job := _first_unfinished(tx, [job for job in tx.ordered(JOBS) if job.node_pool == name])) is not None:
+        raise Conflict(f'node pool "{name}" has non-terminal jobs, such as "{job.id}". Stop them first.')
+    tx.delete(NODE_POOLS, name)
+
+
+def check_name(what: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise Invalid(f"invalid name {name[:140]!r} for a {what}: use 1 to 128 letters, digits, dashes and underscores")
+
+
+def _check_description(description: str) -> None:
+    if len(description) > MAX_DESCRIPTION:
+        raise Invalid(f"description longer than {MAX_DESCRIPTION}")
+
+
+def _first_unfinished(view: View, jobs: list[Job]) -> Job | None:
+    return next((job for job in jobs if job_status(view, job) is not JobStatus.DEAD), None)

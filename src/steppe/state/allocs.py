@@ -1,0 +1,152 @@
+"""The only writer of allocations. It keeps their slots and their deployments in step, in the same transaction."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from steppe.model.alloc import Alloc, ClientStatus, Desired
+from steppe.model.deployment import GroupRollout
+from steppe.model.slot import Ending, Outcome, Role, Slot, SlotKey, slot_key
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, SLOTS
+from steppe.state.transaction import Txn
+
+_OUTCOMES = {
+    ClientStatus.COMPLETE: Outcome.COMPLETE,
+    ClientStatus.FAILED: Outcome.FAILED,
+    ClientStatus.LOST: Outcome.LOST,
+}
+_ORDERS = ("desired", "job", "deployment_id", "canary", "resources", "next_id")
+
+
+def stop_alloc(alloc: Alloc, reason: str) -> Alloc:
+    """The allocation, told to stop. Pass it to `save_allocs`."""
+    if alloc.desired is not Desired.RUN:
+        return alloc
+    return replace(alloc, desired=Desired.STOP, desired_description=reason)
+
+
+def add_allocs(tx: Txn, placed: Sequence[tuple[Alloc, Role]]) -> list[Alloc]:
+    """Stores new allocations, each in a role of its slot. A current one that is still there becomes disconnected."""
+    index, now_ns = tx.index, tx.now_ns
+    slots: dict[SlotKey, Slot] = {}
+    allocs, predecessors = [], []
+    for alloc, role in placed:
+        allocs.append(
+            replace(
+                alloc,
+                create_index=index,
+                modify_index=index,
+                order_index=index,
+                create_time_ns=now_ns,
+                modify_time_ns=now_ns,
+            )
+        )
+        key = slot_key(alloc)
+        slot = slots.get(key) or tx.get(SLOTS, key)
+        if slot is None and role is Role.CURRENT:
+            slots[key] = Slot(*key, alloc.id, index, index)
+        else:
+            slots[key] = _filled(slot or Slot(*key), role, alloc.id)
+        if alloc.previous_id and (previous := tx.get(ALLOCS, alloc.previous_id)):
+            if previous.status is ClientStatus.FAILED:
+                previous = stop_alloc(previous, "alloc was rescheduled because it failed")
+            predecessors.append(replace(previous, next_id=alloc.id))
+    tx.put_all(ALLOCS, allocs)
+    tx.put_all(SLOTS, slots.values())
+    _count_progress(tx, [(None, alloc) for alloc in allocs if alloc.deployment_id])
+    save_allocs(tx, predecessors)
+    return allocs
+
+
+def save_allocs(tx: Txn, changed: Iterable[Alloc]) -> None:
+    """Stores changes to allocations. One that is no longer live leaves its role, and its slot notes how it ended."""
+    pairs = []
+    for alloc in {alloc.id: alloc for alloc in changed}.values():
+        old = tx.need(ALLOCS, alloc.id)
+        if alloc != old:
+            ordered = any(getattr(alloc, name) != getattr(old, name) for name in _ORDERS)
+            order_index = tx.index if ordered else alloc.order_index
+            pairs.append(
+                (old, replace(alloc, modify_index=tx.index, modify_time_ns=tx.now_ns, order_index=order_index))
+            )
+    if not pairs:
+        return
+    tx.put_all(ALLOCS, [new for _, new in pairs])
+    slots: dict[SlotKey, Slot] = {}
+    for old, new in pairs:
+        if old.live and not new.live:
+            key = slot_key(new)
+            slots[key] = _vacated(slots.get(key) or tx.need(SLOTS, key), new, tx.now_ns)
+    tx.put_all(SLOTS, slots.values())
+    _count_progress(tx, [(old, new) for old, new in pairs if new.deployment_id])
+
+
+def make_current(tx: Txn, alloc: Alloc) -> None:
+    """Moves a canary or a disconnected allocation to the current role, which must be empty."""
+    slot = tx.need(SLOTS, slot_key(alloc))
+    if slot.current:
+        raise ValueError(f"slot {alloc.name} still holds {slot.current}")
+    emptied = replace(slot, canary="") if slot.canary == alloc.id else replace(slot, disconnected="")
+    tx.put(SLOTS, replace(emptied, current=alloc.id, ending=None))
+
+
+def _filled(slot: Slot, role: Role, alloc_id: str) -> Slot:
+    if role is Role.CANARY and not slot.canary:
+        return replace(slot, canary=alloc_id, canary_ending=None)
+    if role is Role.CURRENT and not (slot.current and slot.disconnected):
+        return replace(slot, current=alloc_id, ending=None, disconnected=slot.current or slot.disconnected)
+    raise ValueError(f"slot {slot.key} has no room in the role {role}")
+
+
+def _vacated(slot: Slot, alloc: Alloc, now_ns: int) -> Slot:
+    if slot.disconnected == alloc.id:
+        return replace(slot, disconnected="")
+    outcome = _OUTCOMES.get(alloc.status, Outcome.STOPPED)
+    ending = Ending(outcome, alloc.id, alloc.node_id, alloc.job, now_ns, alloc.deployment_id, alloc.reschedules)
+    if slot.canary == alloc.id:
+        return replace(slot, canary="", canary_ending=ending)
+    return replace(slot, current="", ending=ending)
+
+
+def _count_progress(tx: Txn, pairs: Sequence[tuple[Alloc | None, Alloc]]) -> None:
+    by_group: dict[tuple[str, str], list[tuple[Alloc | None, Alloc]]] = defaultdict(list)
+    for old, new in pairs:
+        by_group[new.deployment_id, new.group].append((old, new))
+    for (deployment_id, name), changes in by_group.items():
+        deployment = tx.get(DEPLOYMENTS, deployment_id)
+        if deployment is None or not deployment.active:
+            continue
+        rollout = _advanced(deployment.groups[name], changes, tx.now_ns)
+        if rollout != deployment.groups[name]:
+            tx.put(
+                DEPLOYMENTS, replace(deployment, groups=deployment.groups | {name: rollout}, modify_time_ns=tx.now_ns)
+            )
+
+
+def _advanced(rollout: GroupRollout, changes: list[tuple[Alloc | None, Alloc]], now_ns: int) -> GroupRollout:
+    placed = healthy = unhealthy = 0
+    canaries = dict.fromkeys(rollout.placed_canaries)
+    for old, new in changes:
+        before = None
+        if old is None or old.deployment_id != new.deployment_id:
+            placed += 1
+        else:
+            before = old.healthy
+        if new.healthy != before:
+            healthy += (new.healthy is True) - (before is True)
+            unhealthy += (new.healthy is False) - (before is False)
+        if new.canary and new.live:
+            canaries[new.id] = None
+        elif new.canary:
+            canaries.pop(new.id, None)
+    # The clock starts at the first placement, and again with each allocation that becomes healthy.
+    restarts = rollout.progress_deadline_ns and (healthy > 0 or (placed and not rollout.require_progress_by_ns))
+    return replace(
+        rollout,
+        placed=rollout.placed + placed,
+        healthy=rollout.healthy + healthy,
+        unhealthy=rollout.unhealthy + unhealthy,
+        placed_canaries=tuple(canaries),
+        require_progress_by_ns=now_ns + rollout.progress_deadline_ns if restarts else rollout.require_progress_by_ns,
+    )
