@@ -1,0 +1,119 @@
+"""Commands that run until they are told to stop."""
+
+from typing import Any
+
+from steppe.cli.command import Call, command
+from steppe.cli.flags import Flag, Flags, Kind, UsageError, number, option, switch
+
+_CONFIG = option("config", "PATH", "A configuration file, or a folder of them. May be repeated; later ones win.")
+
+# Each flag that stands for one setting, with that setting's place in an agent file.
+_SETTINGS = (
+    (switch("server", "Be a server."), "server.enabled"),
+    (switch("client", "Be a client, which runs tasks."), "client.enabled"),
+    (option("data-dir", "DIR", "Where the agent keeps its state."), "data_dir"),
+    (option("bind", "ADDRESS", "The address to listen on."), "bind_addr"),
+    (option("node", "NAME", "This agent's name. Default: the host's name."), "name"),
+    (option("dc", "NAME", "This agent's datacenter. Default: dc1."), "datacenter"),
+    (option("region", "NAME", "This agent's region. Default: global."), "region"),
+    (option("node-pool", "NAME", "The client's node pool."), "client.node_pool"),
+    (option("node-class", "NAME", "The client's node class."), "client.node_class"),
+    (option("network-interface", "NAME", "The interface whose address tasks use."), "client.network_interface"),
+    (option("log-level", "LEVEL", "One of trace, debug, info, warn and error."), "log_level"),
+    (switch("log-json", "Log in JSON."), "log_json"),
+    (switch("acl-enabled", "Require ACL tokens."), "acl.enabled"),
+    (number("bootstrap-expect", "How many servers the cluster has."), "server.bootstrap_expect"),
+)
+
+
+def _servers(flags: Flags) -> list[str]:
+    return [server.strip() for text in flags.texts("servers") for server in text.split(",") if server.strip()]
+
+
+def _value(flags: Flags, flag: Flag) -> object:
+    if flag.kind is Kind.SWITCH:
+        return flags.on(flag.name)
+    return flags.number(flag.name) if flag.kind is Kind.NUMBER else flags.text(flag.name)
+
+
+def _overrides(flags: Flags) -> dict[str, Any]:
+    """The flags, in the shape of an agent file in JSON."""
+    settings = {place: _value(flags, flag) for flag, place in _SETTINGS if flag.name in flags}
+    if "servers" in flags:
+        settings["client.servers"] = _servers(flags)
+    if "meta" in flags:
+        settings["client.meta"] = flags.pairs("meta")
+    document: dict[str, Any] = {}
+    for place, value in settings.items():
+        block, _, key = place.rpartition(".")
+        (document.setdefault(block, {}) if block else document)[key] = value
+    return document
+
+
+@command(
+    "",
+    switch("dev", "Be a server and a client at once, with raw_exec enabled, for trying things out."),
+    _CONFIG,
+    *(flag for flag, _ in _SETTINGS),
+    option("servers", "HOST:PORT,...", "The servers that the client joins."),
+    option("meta", "KEY=VALUE", "Metadata of the client. May be repeated."),
+    examples=("-dev", "-config /etc/steppe.d", "-client -data-dir /var/lib/steppe -servers 10.0.0.1:4647"),
+    doing="starting agent",
+    local=True,
+)
+def agent(call: Call) -> int:
+    """Settings come from Nomad's agent files, and flags override them."""
+    overrides = _overrides(call.flags)
+    from steppe.agent.main import run_agent
+
+    return run_agent(call.flags.texts("config"), overrides, call.flags.on("dev"))
+
+
+@command(
+    "<file>",
+    option("servers", "HOST:PORT,...", "The RPC addresses of the servers."),
+    switch("register-only", "Register the nodes and exit, without heartbeats."),
+    _CONFIG,
+    examples=("-servers=127.0.0.1:4647 nodes.json",),
+    doing="running fleet",
+    local=True,
+)
+def fleet(call: Call) -> int:
+    """The file holds node documents. The nodes speak the real client protocol: they send heartbeats and report
+    their allocations as running, but start no task. Use them to rehearse capacity."""
+    servers, config_paths = _servers(call.flags), call.flags.texts("config")
+    if not servers and not config_paths:
+        raise UsageError("Name the servers to join, with -servers=HOST:PORT")
+    from steppe.agent.fleet import run_fleet
+
+    return run_fleet(servers, call.args[0], call.flags.on("register-only"), config_paths)
+
+
+@command(
+    "",
+    option("dir", "DIR", "The folder that holds the volumes' image files. Required."),
+    option("node", "NAME", "This node's name. Default: the host's name."),
+    option("zone", "NAME", "The zone whose nodes all share the folder. Without one, volumes stay on this node."),
+    option("endpoint", "unix://PATH", "The socket to serve. Default: CSI_ENDPOINT."),
+    switch("trust-locks", "Rely on the shared file system's locks to tell that another node has let go of a volume."),
+    option("powered-off", "NAME", "Serve nothing: declare that this node is off, and free the volumes that it held."),
+    examples=("-dir /var/lib/steppe-volumes", "-dir /mnt/shared -powered-off node-7"),
+    doing="running CSI plugin",
+    local=True,
+)
+def csi_plugin(call: Call) -> None:
+    """Volumes are image files on loop devices, with real size limits, snapshots and expansion. Run it as a task
+    with a `csi_plugin` block."""
+    flags = call.flags
+    if not flags.text("dir"):
+        raise UsageError("Name the folder for the volumes, with -dir")
+    from pathlib import Path
+
+    from steppe.csi.plugin import main
+
+    folder = Path(flags.text("dir"))
+    if "powered-off" in flags:
+        freed = main.declare_off(folder, flags.text("powered-off"))
+        call.out.say("\n".join(f'Freed volume "{name}"' for name in freed) or "That node held no volumes")
+    else:
+        main.run(folder, flags.text("node"), flags.text("zone"), flags.text("endpoint"), flags.on("trust-locks"))

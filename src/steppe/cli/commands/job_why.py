@@ -1,0 +1,51 @@
+"""`job why`."""
+
+from steppe.cli import lookup, text
+from steppe.cli.command import FORMATS, VERBOSE, Call, command
+from steppe.cli.console import Style
+from steppe.transport import Document
+
+_BAR_WIDTH = 20
+
+
+def replica_title(replica: Document) -> str:
+    others = (replica.get("Count") or 1) - 1
+    return text.cell(replica["Name"]) + (f" and {others} more like it" if others else "")
+
+
+@command("<job>", VERBOSE, *FORMATS, examples=("db", "-json db"), doing="explaining job")
+def why(call: Call) -> None:
+    """For each replica that is not running, says what it waits for, how many nodes each requirement removed,
+    which nodes came nearest, and the smallest change that would place it."""
+    ref = lookup.job(call, call.args[0])
+    answer = call.api.get(f"{ref.path}/why", ref.scope)
+    if call.formatted(answer):
+        return
+    replicas = answer.get("Replicas") or []
+    if not replicas:
+        call.out.say(f'No replica of job "{ref.id}" is waiting')
+    for position, replica in enumerate(replicas):
+        call.out.say("\n" * bool(position) + f"{replica_title(replica)}: {replica['State']}", Style.BOLD)
+        if replica.get("WaitsFor"):
+            call.out.say(text.cell(replica["WaitsFor"]))
+        call.out.section(f"Nodes Considered: {replica.get('NodesConsidered')}", _requirements(replica))
+        call.out.section("Nearest Nodes", _nearest(call, replica))
+        call.out.section("Remedy", replica.get("Remedy") or "")
+
+
+def _requirements(replica: Document) -> str:
+    left = total = replica.get("NodesConsidered") or 0
+    rows = []
+    for each in replica.get("Requirements") or ():
+        left -= each["Removed"]
+        bar = "#" * -(-_BAR_WIDTH * each["Removed"] // max(total, each["Removed"], 1))
+        rows.append([each["Requirement"], each["Removed"], max(left, 0), bar or " "])
+    return text.table("Requirement|Removed|Left|", rows) if rows else ""
+
+
+def _nearest(call: Call, replica: Document) -> str:
+    rows = [
+        [call.short(node["NodeID"]), node.get("NodeName"), text.joined(node.get("Lacks"), "; ")]
+        for node in replica.get("Nearest") or ()
+    ]
+    return text.table("Node ID|Node Name|Lacks", rows) if rows else ""

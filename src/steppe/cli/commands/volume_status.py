@@ -1,0 +1,193 @@
+"""`volume status`."""
+
+from collections.abc import Sequence
+
+from steppe.cli import lookup, tables, text
+from steppe.cli.command import FORMATS, VERBOSE, Call, command
+from steppe.cli.console import Style
+from steppe.cli.flags import UsageError, choice, option, switch
+from steppe.errors import NotFound
+from steppe.transport import ApiError, Document, segment
+
+KINDS = ("host", "csi")
+_TITLES = {"host": "Dynamic Host Volumes", "csi": "Container Storage Interface"}
+_NOTHING = {"host": "No dynamic host volumes", "csi": "No CSI volumes"}
+
+
+def find_volume(call: Call, prefix: str, kinds: Sequence[str]) -> tuple[str, Document]:
+    """A volume's kind and stub, by a prefix of its ID. A host volume's name also serves if no other has it."""
+    found: list[Document] = []
+    for kind in kinds:
+        # Host volumes have UUIDs, and are matched here, since a server may refuse a prefix that is not one.
+        stubs = call.api.get("/v1/volumes", {"type": kind, "prefix": prefix if kind == "csi" else None}) or ()
+        found += [{**stub, "Type": kind} for stub in stubs]
+
+    def show(entries: Sequence[Document]) -> str:
+        spec = {"ID": "ID", "Name": "Name", "Type": "Type", "Namespace": "Namespace", "Node ID": "NodeID"}
+        return tables.columns(spec, entries)
+
+    named = [stub for stub in found if stub["Type"] == "host" and stub["Name"] == prefix]
+    if named and not any(stub["ID"] == prefix for stub in found):
+        chosen = lookup.only("volume", prefix, named, show, key="Name")
+    elif len(kinds) == 1 and not any(stub["ID"].startswith(prefix) for stub in found):
+        raise NotFound(
+            f"No {kinds[0]} volume with prefix or ID \"{prefix}\" found. 'steppe volume status' lists both types."
+        )
+    else:
+        chosen = lookup.only("volume", prefix, found, show)
+    return chosen["Type"], chosen
+
+
+@command(
+    "[<volume>]",
+    choice("type", KINDS, "Only volumes of this kind."),
+    switch("short", "Leave out allocations and attachments."),
+    option("node", "ID", "List only the host volumes of this node."),
+    option("node-pool", "NAME", "List only the host volumes of this pool."),
+    VERBOSE,
+    *FORMATS,
+    examples=("", "pg-data", "-type host -node a6907c11"),
+    doing="querying volumes",
+)
+def status(call: Call) -> None:
+    """For a CSI volume, shows each node that it is attached to, the step that it has reached there, the last
+    error, and what it waits for."""
+    kinds = (call.flags.text("type"),) if "type" in call.flags else KINDS
+    if "node" in call.flags or "node-pool" in call.flags:
+        if call.args or "host" not in kinds:
+            raise UsageError("-node and -node-pool are for listing host volumes")
+        kinds = ("host",)
+    if not call.args:
+        _list(call, kinds)
+        return
+    kind, stub = find_volume(call, call.args[0], kinds)
+    volume = call.api.get(f"/v1/volume/{kind}/{segment(stub['ID'])}", {"namespace": stub["Namespace"]})
+    if call.formatted(volume):
+        return
+    head = _host_head(volume) if kind == "host" else _csi_head(volume)
+    call.out.say(text.fields(head | ({"Last Error": volume["LastError"]} if volume.get("LastError") else {})))
+    if call.flags.on("short"):
+        return
+    call.out.section("Topology", topologies(volume.get("Topologies")))
+    modes = {"Access Mode": "AccessMode", "Attachment Mode": "AttachmentMode"}
+    if capabilities := volume.get("RequestedCapabilities"):
+        call.out.section("Capabilities", tables.columns(modes, capabilities))
+    call.out.section("Attachments", _attachments(call, volume.get("Attachments") or []))
+    call.out.section("Allocations", tables.allocations(call, volume.get("Allocations") or []))
+
+
+def _list(call: Call, kinds: Sequence[str]) -> None:
+    node = call.flags.text("node")
+    where = {"node_id": node and lookup.node(call, node)["ID"], "node_pool": call.flags.text("node-pool")}
+    found = {
+        kind: sorted(call.api.get("/v1/volumes", {"type": kind, **where}) or (), key=lambda volume: volume["ID"])
+        for kind in kinds
+    }
+    if call.formatted([volume for volumes in found.values() for volume in volumes]):
+        return
+    for kind, volumes in found.items():
+        if not call.flags.on("short"):
+            call.out.say("\n" * (kind != kinds[0]) + _TITLES[kind], Style.BOLD)
+        if volumes:
+            call.out.say(tables.columns(_columns(call, kind), volumes))
+        else:
+            call.out.note(_NOTHING[kind])
+    if call.verbose and "csi" in kinds:
+        _list_external(call)
+
+
+def _columns(call: Call, kind: str) -> tables.Columns:
+    shared = {"Name": "Name", "Namespace": "Namespace", "Plugin ID": "PluginID"}
+    if kind == "csi":
+        return {"ID": "ID", **shared, "Schedulable": "Schedulable", "Access Mode": "AccessMode"}
+    node_id = tables.short(call, "NodeID")
+    return {"ID": tables.short(call, "ID"), **shared, "Node ID": node_id, "Node Pool": "NodePool", "State": "State"}
+
+
+def _list_external(call: Call) -> None:
+    """The volumes that each plugin's provider has, whether or not they are registered."""
+    spec: tables.Columns = {
+        "External ID": "ExternalID",
+        "Condition": lambda each: f"Abnormal ({each.get('Status')})" if each.get("IsAbnormal") else "OK",
+        "Nodes": lambda each: text.joined(each.get("PublishedExternalNodeIDs")),
+    }
+    for plugin in call.api.get("/v1/plugins", {"type": "csi"}) or ():
+        if not plugin.get("ControllersHealthy"):
+            continue
+        volumes, token = [], None
+        try:
+            while token != "":
+                reply = call.api.get("/v1/volumes/external", {"plugin_id": plugin["ID"], "next_token": token})
+                volumes += reply.get("Volumes") or ()
+                token = reply.get("NextToken") or ""
+        except ApiError as error:
+            call.out.warn(f'Error querying CSI external volumes for plugin "{plugin["ID"]}": {error}')
+        call.out.section(f"External Volumes of {plugin['ID']}", tables.columns(spec, volumes) if volumes else "")
+
+
+def _host_head(volume: Document) -> dict[str, object]:
+    return {
+        "ID": volume["ID"],
+        "Name": volume["Name"],
+        "Namespace": volume["Namespace"],
+        "Plugin ID": volume.get("PluginID"),
+        "Node ID": volume.get("NodeID"),
+        "Node Pool": volume.get("NodePool"),
+        "Capacity": text.size(volume.get("CapacityBytes")),
+        "State": volume["State"],
+        "Host Path": volume.get("HostPath"),
+    }
+
+
+def health(entry: Document) -> dict[str, object]:
+    """The counts of a plugin's healthy parts, which a CSI volume repeats."""
+    return {
+        f"{part} {state}": entry.get(part + state, 0)
+        for part in ("Controllers", "Nodes")
+        for state in ("Healthy", "Expected")
+    }
+
+
+def _csi_head(volume: Document) -> dict[str, object]:
+    mount = volume.get("MountOptions") or {}
+    options = [("fs_type", mount.get("FSType")), ("flags", text.joined(mount.get("MountFlags"), ", "))]
+    return {
+        "ID": volume["ID"],
+        "Name": volume["Name"],
+        "Namespace": volume["Namespace"],
+        "External ID": volume.get("ExternalID"),
+        "Plugin ID": volume["PluginID"],
+        "Provider": volume.get("Provider"),
+        "Version": volume.get("ProviderVersion"),
+        "Capacity": text.size(volume.get("Capacity")),
+        "Schedulable": bool(volume.get("Schedulable")),
+        **health(volume),
+        "Access Mode": volume.get("AccessMode"),
+        "Attachment Mode": volume.get("AttachmentMode"),
+        "Mount Options": " ".join(f"{name}: {value}" for name, value in options if value),
+        **({"State": volume["State"]} if volume.get("State") else {}),
+    }
+
+
+def segments(topology: Document | None) -> str:
+    return text.joined(f"{key}={value}" for key, value in sorted(((topology or {}).get("Segments") or {}).items()))
+
+
+def topologies(entries: list[Document | None] | None) -> str:
+    rows = [[f"{number:02}", segments(entry)] for number, entry in enumerate(entries or ()) if entry]
+    return text.table("Topology|Segments", rows) if rows else ""
+
+
+def _attachments(call: Call, attachments: list[Document]) -> str:
+    spec: tables.Columns = {
+        "Node ID": tables.short(call, "NodeID"),
+        "Node Name": "NodeName",
+        "State": "State",
+        "Last Error": "LastError",
+    }
+    waits = [
+        f"\n{text.cell(each.get('NodeName') or call.short(each['NodeID']))}: {text.cell(each['WaitsFor'])}"
+        for each in attachments
+        if each.get("WaitsFor")
+    ]
+    return tables.columns(spec, attachments) + "\n" * bool(waits) + "".join(waits) if attachments else ""
