@@ -1,0 +1,1 @@
+"""Downloads into the folder of a task."""

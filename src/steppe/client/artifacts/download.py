@@ -1,0 +1,92 @@
+"""Downloads over HTTP(S), with their checksums."""
+
+import asyncio
+import hashlib
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import aiohttp
+from yarl import URL
+
+from steppe.client.artifacts.source import Source, without_secrets
+from steppe.errors import Invalid, TooLarge, Unavailable
+from steppe.model.record import SECOND_NS
+from steppe.specs.agent_config import ArtifactConfig
+
+ALGORITHM_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+CHECKSUM_FILE_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
+CONNECT_TIMEOUT_S = 30
+
+
+async def download(
+    source: Source, target: Path, config: ArtifactConfig, *, headers: Mapping[str, str], insecure: bool
+) -> None:
+    timeout = aiohttp.ClientTimeout(config.http_read_timeout_ns / SECOND_NS or None, sock_connect=CONNECT_TIMEOUT_S)
+    connector = aiohttp.TCPConnector(ssl=not insecure)
+    try:
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=timeout, trust_env=True, auto_decompress=False
+        ) as session:
+            expected = await _expected_checksum(session, source, headers)
+            with target.open("wb") as file:
+                await _get(session, source.url, headers, file, config.http_max_size_bytes)
+    except TimeoutError:
+        raise Unavailable("the download timed out") from None
+    except ValueError as error:
+        raise Invalid(f"the URL or a header is not valid: {without_secrets(str(error))}") from None
+    except aiohttp.ClientError as error:
+        raise Unavailable(without_secrets(str(error)) or type(error).__name__) from None
+    if expected:
+        actual = await asyncio.to_thread(_digest, target, ALGORITHM_BY_LENGTH[len(expected)])
+        if actual != expected:
+            raise Unavailable(f"checksums did not match: expected {expected}, got {actual}")
+
+
+async def _get(
+    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], file: BinaryIO, most_bytes: int
+) -> None:
+    too_large = TooLarge(f"the download is larger than the limit of {most_bytes} bytes")
+    address = URL(url, encoded=bool(re.fullmatch(r"[!-~]*", url)))
+    async with session.get(address, headers={"Accept-Encoding": "identity", **headers}) as response:
+        if response.status != 200:
+            raise Unavailable(f"bad response code: {response.status}")
+        if 0 < most_bytes < (response.content_length or 0):
+            raise too_large
+        async for chunk in response.content.iter_chunked(CHUNK_BYTES):
+            if 0 < most_bytes < file.tell() + len(chunk):
+                raise too_large
+            await asyncio.to_thread(file.write, chunk)
+
+
+async def _expected_checksum(session: aiohttp.ClientSession, source: Source, headers: Mapping[str, str]) -> str:
+    if not (text := source.options.get("checksum", "").strip()):
+        return ""
+    if text.startswith("file:"):
+        url, listing = text.removeprefix("file:"), io.BytesIO()
+        same_site = URL(url).is_absolute() and URL(url).origin() == URL(source.url).origin()
+        await _get(session, url, headers if same_site else {}, listing, CHECKSUM_FILE_BYTES)
+        return _listed_checksum(listing.getvalue().decode("utf-8-sig", errors="replace"), URL(source.url).name)
+    algorithm, _, digits = text.lower().rpartition(":")
+    implied = ALGORITHM_BY_LENGTH.get(len(digits))
+    if implied is None or algorithm not in ("", implied) or not re.fullmatch("[0-9a-f]+", digits):
+        raise Invalid("the checksum must be md5, sha1, sha256 or sha512, as TYPE:HEX, or file:URL")
+    return digits
+
+
+def _listed_checksum(listing: str, name: str) -> str:
+    """Reads the output of `sha256sum` and its kin, in GNU's form or BSD's."""
+    for line in listing.splitlines():
+        found = re.fullmatch(r"(?P<hex>[0-9a-fA-F]+)(\s+\*?(?P<name>.*))?", line.strip())
+        found = found or re.fullmatch(r"\w+ \((?P<name>.*)\) = (?P<hex>[0-9a-fA-F]+)", line.strip())
+        if found and len(found["hex"]) in ALGORITHM_BY_LENGTH and (found["name"] or name).rpartition("/")[2] == name:
+            return found["hex"].lower()
+    raise Unavailable(f"the checksum file has no entry for {name!r}")
+
+
+def _digest(path: Path, algorithm: str) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()

@@ -1,0 +1,132 @@
+"""Fetches an artifact. It is checked and unpacked out of the tasks' reach, and only then put in place."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from pathlib import Path
+
+from steppe.client.artifacts import git
+from steppe.client.artifacts.download import download
+from steppe.client.artifacts.install import check_links, install
+from steppe.client.artifacts.source import Source, parse_source, without_secrets
+from steppe.client.artifacts.unpack import Unpacker
+from steppe.client.drivers.base import StartError
+from steppe.client.drivers.paths import folder_beneath, parts_beneath
+from steppe.client.drivers.users import User, find_user
+from steppe.errors import Invalid, SteppeError, TooLarge
+from steppe.model.record import Record
+from steppe.specs.agent_config import AgentConfig
+
+
+class ArtifactRequest(Record, frozen=True, kw_only=True):
+    source: str
+    destination: str = "local/"
+    mode: str = "any"
+    options: dict[str, str] = {}
+    headers: dict[str, str] = {}
+    insecure: bool = False
+    owner: str = ""
+
+
+class ArtifactFetcher:
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config.client.artifact
+
+    async def fetch(self, request: ArtifactRequest, alloc_dir: Path, task_dir: Path) -> None:
+        try:
+            await self._fetch(request, alloc_dir, task_dir)
+        except (SteppeError, OSError, ValueError, RecursionError) as error:
+            raise StartError(
+                f'failed to download artifact "{without_secrets(request.source)}": {error}',
+                recoverable=not isinstance(error, Invalid | TooLarge | ValueError | RecursionError),
+            ) from None
+
+    async def _fetch(self, request: ArtifactRequest, alloc_dir: Path, task_dir: Path) -> None:
+        source = parse_source(request.source, request.options)
+        destination = _destination(request.destination, alloc_dir, task_dir)
+        owner = find_user(request.owner) if request.owner else None
+        _check_mode(source, request.mode)
+        work = Path(tempfile.mkdtemp(prefix=".artifact-", dir=alloc_dir))
+        cancelled = threading.Event()
+
+        def finish() -> None:
+            tree = self._arrange(source, request.mode, work, cancelled)
+            _put_in_place(tree, request.mode, alloc_dir, destination, owner)
+
+        try:
+            if source.kind == "git":
+                await git.clone(source, work / "tree", self._config, insecure=request.insecure)
+            else:
+                await download(source, work / "file", self._config, headers=request.headers, insecure=request.insecure)
+            finishing = asyncio.ensure_future(asyncio.to_thread(finish))
+            try:
+                await asyncio.shield(finishing)
+            finally:
+                cancelled.set()
+                await asyncio.gather(finishing, return_exceptions=True)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, work, ignore_errors=True)
+
+    def _arrange(self, source: Source, mode: str, work: Path, cancelled: threading.Event) -> Path:
+        """A folder with exactly what is to be installed."""
+        tree = work / "tree"
+        if source.kind == "http":
+            tree.mkdir()
+            name = "file" if mode == "file" else source.file_name
+            if kind := source.archive:
+                Unpacker(tree, self._config, cancelled).unpack(work / "file", kind, name.removesuffix(f".{kind}"))
+            else:
+                (work / "file").chmod(0o644)
+                (work / "file").rename(tree / name)
+        chosen = _subfolder(tree, source.subfolder).rename(work / uuid.uuid4().hex)
+        if not self._config.disable_artifact_inspection:
+            check_links(chosen)
+        return chosen
+
+
+def _destination(text: str, alloc_dir: Path, task_dir: Path) -> tuple[str, ...]:
+    """The way from the allocation's folder, which ends in the task's own folder or in the shared one."""
+    inside = Path(text).is_relative_to(alloc_dir)
+    path = Path(os.path.normpath(text if inside else task_dir / text.lstrip("/")))
+    if not (path.is_relative_to(task_dir) or path.is_relative_to(alloc_dir / "alloc")):
+        raise Invalid(f"artifact destination path escapes alloc directory: {text!r}")
+    return path.relative_to(alloc_dir).parts
+
+
+def _check_mode(source: Source, mode: str) -> None:
+    if mode not in ("any", "file", "dir"):
+        raise Invalid(f"unknown mode {mode!r}; use any, file or dir")
+    if source.kind == "git":
+        if mode == "file":
+            raise Invalid('a git repository cannot be fetched with mode = "file"')
+    elif not source.archive and (mode == "dir" or source.subfolder):
+        raise Invalid("only an archive or a git repository gives a folder; set the option archive if it is one")
+    elif not source.archive and mode == "any" and (source.file_name in ("", ".", "..") or "/" in source.file_name):
+        raise Invalid('the URL gives no file name; set mode = "file" and name the file in destination')
+
+
+def _subfolder(tree: Path, pattern: str) -> Path:
+    if not (parts := parts_beneath(pattern)):
+        return tree
+    found = [path for path in tree.glob("/".join(parts)) if path.is_dir()]
+    if len(found) != 1 or found[0].resolve() != tree.resolve() / found[0].relative_to(tree):
+        raise Invalid(f"the subfolder {pattern!r} must match exactly one folder, and no link")
+    return found[0]
+
+
+def _put_in_place(tree: Path, mode: str, alloc_dir: Path, destination: tuple[str, ...], owner: User | None) -> None:
+    if mode == "file":
+        files = [path for path in tree.rglob("*") if not path.is_dir()]
+        if len(files) != 1:
+            raise Invalid(f'mode = "file" needs an archive of one file, but this one has {len(files)}')
+        with folder_beneath(alloc_dir, destination[:-1], create=True) as folder:
+            install(files[0], folder, destination[-1], owner)
+        return
+    with folder_beneath(alloc_dir, destination, create=True) as folder:
+        if owner:
+            os.fchown(folder, owner.uid, owner.gid)
+        for child in tree.iterdir():
+            install(child, folder, child.name, owner)

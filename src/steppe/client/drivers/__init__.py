@@ -1,0 +1,1 @@
+"""Drivers: the ways in which a task can run."""

@@ -1,0 +1,33 @@
+"""Linux capabilities: which a task asks for, and which the client allows."""
+
+from collections.abc import Iterable
+
+from steppe.errors import Invalid
+
+ALL = frozenset(
+    """chown dac_override dac_read_search fowner fsetid kill setgid setuid setpcap linux_immutable net_bind_service
+    net_broadcast net_admin net_raw ipc_lock ipc_owner sys_module sys_rawio sys_chroot sys_ptrace sys_pacct sys_admin
+    sys_boot sys_nice sys_resource sys_time sys_tty_config mknod lease audit_write audit_control setfcap mac_override
+    mac_admin syslog wake_alarm block_suspend audit_read perfmon bpf checkpoint_restore""".split()  # noqa: SIM905
+)
+DEFAULT = (
+    *("audit_write", "chown", "dac_override", "fowner", "fsetid", "kill", "mknod", "net_bind_service"),
+    *("setfcap", "setgid", "setpcap", "setuid", "sys_chroot"),
+)
+
+
+def named(names: Iterable[str]) -> frozenset[str]:
+    found = frozenset(name.strip().lower().removeprefix("cap_") for name in names)
+    if unknown := found - ALL - {"all"}:
+        raise Invalid(f"unknown capabilities: {', '.join(sorted(unknown))}")
+    return ALL if "all" in found else found
+
+
+def granted(allowed: Iterable[str], add: Iterable[str], drop: Iterable[str]) -> frozenset[str]:
+    permitted, added = named(allowed), named(add)
+    if refused := added - permitted:
+        raise Invalid(
+            f"driver does not allow the following capabilities: {', '.join(sorted(refused))}. "
+            "Add them to allow_caps in the client's plugin block."
+        )
+    return (permitted.intersection(DEFAULT) - named(drop)) | added

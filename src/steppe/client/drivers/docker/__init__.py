@@ -1,0 +1,1 @@
+"""`docker` and `podman`, through the Docker Engine API."""

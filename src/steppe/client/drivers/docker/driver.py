@@ -1,0 +1,325 @@
+"""The life of a task's container."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from steppe.client.drivers.base import (
+    ExecSession,
+    ExitResult,
+    Fingerprint,
+    Isolation,
+    Logs,
+    Progress,
+    StartError,
+    TaskHandle,
+    TaskLaunch,
+    TaskStats,
+)
+from steppe.client.drivers.docker import container, pause, reports
+from steppe.client.drivers.docker.engine import Engine, Json
+from steppe.client.drivers.docker.images import Images
+from steppe.client.drivers.docker.logs import LogCopier
+from steppe.client.drivers.docker.session import ContainerSession
+from steppe.client.drivers.docker.settings import DockerSettings, seconds
+from steppe.client.drivers.signals import signal_number
+from steppe.client.supervisor.files import write_atomically
+from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
+from steppe.hcl.units import parse_duration
+from steppe.model.record import Record, replace
+from steppe.specs.drivers.config import decode_config
+from steppe.specs.drivers.docker import DockerConfig
+
+log = logging.getLogger(__name__)
+
+# Several clients may share an engine, and each removes only its own containers.
+CLIENT_LABEL, LAUNCH_LABEL, NETWORK_LABEL = "steppe.client", "steppe.launch", "steppe.network"
+RETRY_S = 1.0
+FINGERPRINT_TIMEOUT_S = 30.0
+LOG_PATIENCE_S = 30.0
+
+
+class _Launch(Record, frozen=True, kw_only=True):
+    """Stored before the container is made. A container without one is a stray."""
+
+    task_name: str
+    logs: Logs
+    image_id: str
+    tty: bool = False
+    port_map: dict[str, int] = {}
+    advertise_ipv6: bool = False
+
+
+class Docker:
+    isolation = Isolation.IMAGE
+
+    def __init__(self, name: str, settings: DockerSettings, folder: Path) -> None:
+        self.name, self._settings, self._launches = name, settings, folder / "launches"
+        self._engine = Engine(settings.endpoint)
+        self._images = Images(self._engine, settings, folder / "images.json")
+        self._owner = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+        self._copiers: dict[str, asyncio.Task[None]] = {}
+        self._housekeeper: asyncio.Task[None] | None = None
+        self._pause_lock = asyncio.Lock()
+
+    async def fingerprint(self) -> Fingerprint:
+        if obstacle := self._engine.obstacle():
+            return Fingerprint(detected=False, healthy=False, description=obstacle)
+        try:
+            info = await self._engine.call("GET", "/info", timeout_s=FINGERPRINT_TIMEOUT_S)
+        except (SteppeError, ValueError) as error:
+            return Fingerprint(detected=True, healthy=False, description=str(error))
+        prefix = f"driver.{self.name}"
+        attributes = {
+            prefix: "true",
+            f"{prefix}.version": info["ServerVersion"],
+            f"{prefix}.os_type": info["OSType"],
+            f"{prefix}.runtimes": ",".join(sorted(info.get("Runtimes") or ())),
+            **({f"{prefix}.privileged.enabled": "true"} if self._settings.allow_privileged else {}),
+            **({f"{prefix}.volumes.enabled": "true"} if self._settings.volumes.enabled else {}),
+        }
+        with contextlib.suppress(SteppeError, LookupError, TypeError):
+            bridge = await self._engine.call("GET", "/networks/bridge", timeout_s=FINGERPRINT_TIMEOUT_S)
+            attributes[f"{prefix}.bridge_ip"] = bridge["IPAM"]["Config"][0]["Gateway"]
+        return Fingerprint(detected=True, healthy=True, description="Healthy", attributes=attributes)
+
+    async def start(self, launch: TaskLaunch, progress: Progress) -> TaskHandle:
+        try:
+            if handle := await self._find(launch.id):
+                return handle
+            await self._engine.call("POST", f"/containers/{await self._create(launch, progress)}/start")
+            if handle := await self._find(launch.id):
+                return handle
+            raise Unavailable("the container vanished")
+        except StartError:
+            raise
+        except (SteppeError, OSError) as error:
+            raise StartError(
+                f"failed to start the container: {error}", recoverable=not isinstance(error, Invalid)
+            ) from None
+
+    async def find(self, launch_id: str) -> TaskHandle | None:
+        while True:
+            try:
+                return await self._find(launch_id)
+            except Unavailable:  # "Not found" would have the task started twice.
+                await asyncio.sleep(RETRY_S)
+
+    async def adopt(self, handle: TaskHandle) -> None:
+        stored = self._stored(handle.launch_id)
+        if stored and not stored.logs.disabled and handle.launch_id not in self._copiers:
+            cursor = self._folder(handle.launch_id) / "cursor"
+            copier = LogCopier(self._engine, handle.container_id, stored.task_name, stored.logs, cursor, stored.tty)
+            self._copiers[handle.launch_id] = asyncio.create_task(copier.run(), name=f"logs of {handle.launch_id}")
+
+    async def wait(self, handle: TaskHandle) -> ExitResult:
+        while True:
+            try:
+                await self._engine.call("POST", f"/containers/{handle.container_id}/wait", timeout_s=None)
+                if not (found := await self._inspect(handle.container_id))["State"]["Running"]:
+                    break
+            except NotFound:
+                lost = "the exit status is unknown: the container was removed"
+                return ExitResult(code=-1, unknown=True, error=lost, finished_at_ns=time.time_ns())
+            except SteppeError as error:  # The container may outlive its engine.
+                log.debug("waiting for container %s: %s", handle.container_id[:12], error)
+            await asyncio.sleep(RETRY_S)
+        if copier := self._copiers.get(handle.launch_id):
+            await asyncio.wait([copier], timeout=LOG_PATIENCE_S)
+        return reports.exit_of(found)
+
+    async def signal(self, handle: TaskHandle, name: str) -> None:
+        await self._send(handle, str(signal_number(name)))
+
+    async def stop(self, handle: TaskHandle, signal: str, timeout_s: float) -> None:
+        number = str(signal_number(signal)) if signal else ""
+        with contextlib.suppress(SteppeError):
+            usual = "" if number else (await self._inspect(handle.container_id))["Config"].get("StopSignal")
+            await self._send(handle, number or usual or "SIGTERM")
+        ended = asyncio.ensure_future(self.wait(handle))
+        try:
+            await asyncio.wait([ended], timeout=timeout_s)
+            while not ended.done():
+                with contextlib.suppress(SteppeError):
+                    await self._send(handle, "SIGKILL")
+                await asyncio.wait([ended], timeout=RETRY_S)
+        finally:
+            ended.cancel()
+
+    async def destroy(self, launch_id: str) -> None:
+        if copier := self._copiers.pop(launch_id, None):
+            copier.cancel()
+            await asyncio.wait([copier])
+        if stored := self._stored(launch_id):
+            self._images.touch(stored.image_id)
+            try:
+                for found in await self._containers(f"{LAUNCH_LABEL}={launch_id}"):
+                    await self._dispose_of(found)
+            except SteppeError as error:
+                log.warning("the container of launch %s is left for later: %s", launch_id, error)
+        shutil.rmtree(self._folder(launch_id), ignore_errors=True)
+
+    async def sweep(self, keep: Collection[str]) -> None:
+        for launch_id in [path.name for path in self._launches.glob("*") if path.name not in keep]:
+            await self.destroy(launch_id)
+        if self._housekeeper is None:
+            self._housekeeper = asyncio.create_task(self._keep_house(), name=f"{self.name} housekeeping")
+
+    async def stats(self, handle: TaskHandle) -> TaskStats:
+        query = {"stream": "false", "one-shot": "true"}
+        with contextlib.suppress(NotFound):
+            stats = await self._engine.call("GET", f"/containers/{handle.container_id}/stats", query=query)
+            if stats and stats.get("memory_stats"):
+                return reports.stats_of(stats)
+        raise Conflict("the task is not running")
+
+    async def exec(self, handle: TaskHandle, command: tuple[str, ...], *, tty: bool) -> ExecSession:
+        if not command:
+            raise Invalid("command is not present")
+        return await ContainerSession.start(self._engine, handle.container_id, command, tty=tty)
+
+    async def close(self) -> None:
+        tasks = [*self._copiers.values(), *filter(None, [self._housekeeper])]
+        self._copiers, self._housekeeper = {}, None
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._engine.close()
+
+    async def hold_network(self, alloc_id: str, hostname: str) -> tuple[str, int]:
+        """Starts an idle container with an empty network namespace. Returns its ID and its process's."""
+        body = {
+            **await self._pause_image(),
+            "Hostname": hostname,
+            "Labels": {CLIENT_LABEL: self._owner, NETWORK_LABEL: alloc_id},
+            "HostConfig": {"NetworkMode": "none", "CapDrop": ["ALL"]},
+        }
+        created = await self._engine.call("POST", "/containers/create", body, query={"name": f"nomad_init_{alloc_id}"})
+        await self._engine.call("POST", f"/containers/{created['Id']}/start")
+        if not (pid := (await self._inspect(created["Id"]))["State"]["Pid"]):
+            raise Unavailable("the container that holds the network exited at once")
+        return created["Id"], pid
+
+    async def release_network(self, alloc_id: str) -> None:
+        for found in await self._containers(f"{NETWORK_LABEL}={alloc_id}"):
+            await self._remove(found["Id"])
+
+    async def tidy(self) -> None:
+        """Removes this client's stray containers, and the images that it pulled and no longer uses."""
+        collection = self._settings.gc
+        for found in await self._containers(LAUNCH_LABEL) if collection.dangling_containers.enabled else ():
+            if self._folder(found["Labels"][LAUNCH_LABEL]).exists():
+                continue
+            if collection.dangling_containers.dry_run:
+                log.info("container %s is a stray, and stays because of dry_run", found["Id"][:12])
+            else:
+                await self._dispose_of(found)
+        if collection.image:
+            stored = (self._stored(path.name) for path in self._launches.glob("*"))
+            await self._images.collect({launch.image_id for launch in stored if launch})
+
+    async def _keep_house(self) -> None:
+        collection = self._settings.gc
+        period_s = max(RETRY_S, min(seconds(collection.dangling_containers.period), seconds(collection.image_delay)))
+        while True:
+            try:
+                if self._launches.exists():  # Otherwise this client never used the engine.
+                    await self.tidy()
+            except (SteppeError, OSError) as error:
+                log.debug("%s housekeeping failed: %s", self.name, error)
+            await asyncio.sleep(period_s)
+
+    def _folder(self, launch_id: str) -> Path:
+        if not re.fullmatch(r"[\w-]+", launch_id):
+            raise Invalid(f"the launch ID {launch_id!r} may hold only letters, digits, '-' and '_'")
+        return self._launches / launch_id
+
+    def _stored(self, launch_id: str) -> _Launch | None:
+        try:
+            return msgspec.json.decode((self._folder(launch_id) / "launch.json").read_bytes(), type=_Launch)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    async def _find(self, launch_id: str) -> TaskHandle | None:
+        if (stored := self._stored(launch_id)) is None:
+            return None
+        for listed in await self._containers(f"{LAUNCH_LABEL}={launch_id}"):
+            with contextlib.suppress(NotFound):
+                if reports.has_started(found := await self._inspect(listed["Id"])):
+                    handle = reports.handle_of(self.name, launch_id, found, stored.port_map, stored.advertise_ipv6)
+                    await self.adopt(handle)
+                    return handle
+        return None
+
+    async def _create(self, launch: TaskLaunch, progress: Progress) -> str:
+        config, folder = decode_config(self.name, launch.config), self._folder(launch.id)
+        assert isinstance(config, DockerConfig)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        body = container.describe(launch, config, self._settings, folder)
+        body["Labels"] |= {CLIENT_LABEL: self._owner, LAUNCH_LABEL: launch.id}
+        body["Labels"].pop(NETWORK_LABEL, None)
+        body["Image"] = config.image.removeprefix("https://")
+        silent = self._settings.disable_log_collection or body["HostConfig"]["LogConfig"]["Type"] == "none"
+        stored = _Launch(
+            task_name=launch.task_name,
+            logs=replace(launch.logs, disabled=launch.logs.disabled or silent),
+            image_id=await self._images.ensure(config, f"{launch.task_dir}/local", progress),
+            tty=config.tty,
+            port_map=config.port_map,
+            advertise_ipv6=config.advertise_ipv6_address,
+        )
+        write_atomically(folder / "launch.json", msgspec.json.encode(stored))
+        name = container.name_of(launch)
+        with contextlib.suppress(NotFound):
+            labels = (earlier := await self._inspect(name))["Config"]["Labels"] or {}
+            if labels.get(CLIENT_LABEL) == self._owner:
+                other = labels.get(LAUNCH_LABEL, "")
+                if other != launch.id and other and self._folder(other).exists():
+                    name = f"{name}-{launch.id}"  # Two tasks' names differ only in what an engine cannot spell.
+                else:
+                    await self._remove(earlier["Id"])
+        return str((await self._engine.call("POST", "/containers/create", body, query={"name": name}))["Id"])
+
+    async def _pause_image(self) -> Json:
+        if image := self._settings.infra_image:
+            limit_ns = parse_duration(self._settings.infra_image_pull_timeout)
+            await self._images.ensure(DockerConfig(image=image, image_pull_timeout_ns=limit_ns), "", lambda *_: None)
+            return {"Image": image}
+        image = f"{pause.REPOSITORY}:{pause.TAG}"
+        async with self._pause_lock:
+            if await self._images.find(image) is None:
+                await self._images.upload("/images/create", {"fromSrc": "-", "repo": image}, pause.root_archive())
+        return {"Image": image, "Entrypoint": [pause.PROGRAM], "StopSignal": "SIGKILL"}
+
+    async def _inspect(self, container_id: str) -> Json:
+        return dict(await self._engine.call("GET", f"/containers/{container_id}/json"))
+
+    async def _containers(self, label: str) -> list[Json]:
+        filters = json.dumps({"label": [f"{CLIENT_LABEL}={self._owner}", label]})
+        return list(await self._engine.call("GET", "/containers/json", query={"all": "1", "filters": filters}))
+
+    async def _send(self, handle: TaskHandle, signal: str) -> None:
+        try:
+            await self._engine.call("POST", f"/containers/{handle.container_id}/kill", query={"signal": signal})
+        except (NotFound, Conflict):
+            raise Conflict("the task is not running") from None
+
+    async def _dispose_of(self, listed: Json) -> None:
+        if self._settings.gc.container:
+            await self._remove(listed["Id"])
+        elif listed["State"] == "running":
+            await self._engine.call("POST", f"/containers/{listed['Id']}/kill")
+
+    async def _remove(self, container_id: str) -> None:
+        with contextlib.suppress(NotFound):
+            await self._engine.call("DELETE", f"/containers/{container_id}", query={"force": "1", "v": "1"})

@@ -1,0 +1,139 @@
+"""`exec`: a program of the host, confined by runc."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import uuid
+from pathlib import Path
+
+from steppe.client.drivers import bundle
+from steppe.client.drivers.base import ExecSession, Fingerprint, Isolation, Progress, StartError, TaskHandle, TaskLaunch
+from steppe.client.drivers.cgroups import Cgroups
+from steppe.client.drivers.sessions import LocalSession
+from steppe.client.drivers.settings import ExecSettings, listed
+from steppe.client.drivers.supervised import SupervisedDriver, base_spec
+from steppe.client.drivers.users import User, check_ids, find_user
+from steppe.client.supervisor.files import text_of, write_atomically
+from steppe.client.supervisor.link import Spec, SupervisorLink
+from steppe.client.supervisor.processes import ProcessId
+from steppe.client.supervisor.programs import search_path
+from steppe.errors import Invalid
+from steppe.model.record import replace
+from steppe.specs.agent_config import ClientConfig
+from steppe.specs.drivers.config import decode_config
+from steppe.specs.drivers.process import ExecConfig
+
+CONTAINER = "task"  # Each launch has a runc state folder of its own.
+INIT_PID = "init.pid"
+RUNC_LOG = "runc.log"
+START_TIMEOUT_S = 120.0
+START_CHECK_S = 0.005
+CAP_SYS_ADMIN = 21
+
+
+class Exec(SupervisedDriver):
+    name = "exec"
+    isolation = Isolation.CHROOT
+
+    def __init__(
+        self, settings: ExecSettings, client: ClientConfig, supervisor: SupervisorLink, cgroups: Cgroups
+    ) -> None:
+        super().__init__(supervisor, cgroups)
+        self._settings, self._client = settings, client
+
+    async def fingerprint(self) -> Fingerprint:
+        if obstacle := self._obstacle():
+            return Fingerprint(detected=False, healthy=False, description=obstacle)
+        attributes = {"driver.exec": "true", "driver.exec.enforces_lease": "true"}
+        return Fingerprint(detected=True, healthy=True, description="Healthy", attributes=attributes)
+
+    async def exec(self, handle: TaskHandle, command: tuple[str, ...], *, tty: bool) -> ExecSession:
+        if not command:
+            raise Invalid("command is not present")
+        await self._running(handle)
+        folder = self._folder(handle.launch_id)
+        pid_file = folder / f"exec-{uuid.uuid4()}.pid"
+
+        def end_command() -> None:
+            if process := self._member(handle.launch_id, pid_file):
+                process.send(signal.SIGKILL)
+            pid_file.unlink(missing_ok=True)
+
+        flags = ("--pid-file", str(pid_file), *(["--tty"] if tty else []))
+        argv = (*_runc(folder), "exec", *flags, CONTAINER, *command)
+        return await LocalSession.start(argv, tty=tty, on_close=end_command)
+
+    def _obstacle(self) -> str:
+        if os.geteuid() != 0:
+            return "Driver must run as root"
+        if not _is_administrator():
+            return "the agent lacks the capability CAP_SYS_ADMIN"
+        if shutil.which("runc", path=search_path()) is None:
+            return "runc is not installed"
+        return self._cgroups.obstacle()
+
+    def _prepare(self, launch: TaskLaunch, folder: Path, progress: Progress) -> Spec:
+        if obstacle := self._obstacle():
+            raise Invalid(f"the exec driver cannot run here: {obstacle}")
+        config = decode_config(self.name, launch.config)
+        assert isinstance(config, ExecConfig)
+        cgroup, user, chroot_env = self._cgroups.group(launch.id), self._user(launch), self._client.chroot_env
+        description = bundle.describe(
+            launch, config, self._settings, user=user, chroot_env=chroot_env, cgroup=cgroup, folder=folder
+        )
+        write_atomically(folder / "config.json", json.dumps(description).encode())
+        # runc stays as the task's parent and exits with its status. With --keep, the cgroup can be read afterwards.
+        flags = ("--keep", "--no-new-keyring", "--pid-file", str(folder / INIT_PID))
+        argv = (*_runc(folder), "--log", str(folder / RUNC_LOG), "--log-format", "json", "run", *flags)
+        argv += ("--no-pivot", CONTAINER) if self._settings.no_pivot_root else (CONTAINER,)
+        return replace(base_spec(launch, argv, {"PATH": search_path()}, str(folder)), cgroup=str(cgroup.folder))
+
+    def _user(self, launch: TaskLaunch) -> User:
+        user, options = find_user(launch.user or "nobody"), self._client.options
+        checked = self.name in listed(options, "user.checked_drivers", default=self.name)
+        if checked and user.name in listed(options, "user.denylist", "user.blacklist", default="root"):
+            raise Invalid(f"running as user {user.name!r} is disallowed by this client's option user.denylist")
+        check_ids(user, self._settings.denied_host_uids, self._settings.denied_host_gids)
+        return user
+
+    async def _confirm(self, launch_id: str) -> None:
+        folder = self._folder(launch_id)
+        ended = asyncio.ensure_future(self._supervisor.wait(self._key(launch_id)))
+        try:
+            async with asyncio.timeout(START_TIMEOUT_S):
+                while not (folder / INIT_PID).exists():
+                    if ended.done():
+                        raise _failure(folder)
+                    await asyncio.wait([ended], timeout=START_CHECK_S)
+        except TimeoutError:
+            raise StartError(f"runc did not start the task within {START_TIMEOUT_S:g} s", recoverable=True) from None
+        finally:
+            ended.cancel()
+
+    def _main_process(self, launch_id: str, started: ProcessId) -> ProcessId | None:
+        return self._member(launch_id, self._folder(launch_id) / INIT_PID)
+
+    def _member(self, launch_id: str, pid_file: Path) -> ProcessId | None:
+        process = ProcessId.of(int(pid)) if (pid := text_of(pid_file)).isdigit() else None
+        return process if process and self._cgroups.group(launch_id).holds(process.pid) else None
+
+
+def _runc(folder: Path) -> tuple[str, ...]:
+    return (shutil.which("runc", path=search_path()) or "runc", "--root", str(folder / "runc"))
+
+
+def _is_administrator() -> bool:
+    status = dict(line.split(":", 1) for line in text_of(Path("/proc/self/status")).splitlines())
+    return bool(int(status["CapEff"], 16) >> CAP_SYS_ADMIN & 1)
+
+
+def _failure(folder: Path) -> StartError:
+    last = (text_of(folder / RUNC_LOG).splitlines() or ["runc ended without a word"])[-1]
+    try:
+        cause = json.loads(last)["msg"]
+    except (ValueError, KeyError):
+        cause = last
+    cause = cause.removeprefix("runc run failed: ").removeprefix("unable to start container process: ")
+    return StartError(f"failed to launch the task: {cause}", recoverable=not cause.startswith("exec: "))

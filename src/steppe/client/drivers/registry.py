@@ -1,0 +1,83 @@
+"""The drivers of one client."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from steppe.client.drivers.base import Driver, StartError
+from steppe.client.drivers.cgroups import Cgroups
+from steppe.client.drivers.docker.driver import Docker
+from steppe.client.drivers.docker.settings import DockerSettings
+from steppe.client.drivers.exec import Exec
+from steppe.client.drivers.raw_exec import RawExec
+from steppe.client.drivers.settings import ExecSettings, RawExecSettings, listed, read_settings
+from steppe.client.supervisor.link import SupervisorLink
+from steppe.specs.agent_config import AgentConfig
+
+PODMAN_ENDPOINT = "unix:///run/podman/podman.sock"
+
+# The older way to configure a driver: a client option, and the plugin setting that it stands for.
+OLD_OPTIONS = {
+    "driver.raw_exec.enable": ("raw_exec", "enabled"),
+    "docker.endpoint": ("docker", "endpoint"),
+    "docker.privileged.enabled": ("docker", "allow_privileged"),
+    "docker.volumes.enabled": ("docker", "volumes", "enabled"),
+    "docker.volumes.selinuxlabel": ("docker", "volumes", "selinuxlabel"),
+    "docker.auth.config": ("docker", "auth", "config"),
+    "docker.auth.helper": ("docker", "auth", "helper"),
+    "docker.cleanup.container": ("docker", "gc", "container"),
+    "docker.cleanup.image": ("docker", "gc", "image"),
+    "docker.cleanup.image.delay": ("docker", "gc", "image_delay"),
+}
+
+
+class Drivers:
+    def __init__(self, by_name: Mapping[str, Driver], supervisor: SupervisorLink) -> None:
+        self.by_name, self._supervisor = by_name, supervisor
+        self.engines = {name: driver for name, driver in by_name.items() if isinstance(driver, Docker)}
+
+    async def open(self) -> None:
+        if self.by_name.keys() - self.engines.keys():
+            self._supervisor.open()
+
+    def get(self, name: str) -> Driver:
+        if name not in self.by_name:
+            raise StartError(f"this client has no driver {name!r}", recoverable=False)
+        return self.by_name[name]
+
+    async def sweep(self, keep: Collection[str]) -> None:
+        for driver in self.by_name.values():
+            await driver.sweep(keep)
+
+    async def renew_leases(self, valid_for_s: float) -> None:
+        self._supervisor.renew_leases(valid_for_s)
+
+    async def close(self) -> None:
+        for driver in self.by_name.values():
+            await driver.close()
+        await self._supervisor.close()
+
+
+def load_drivers(config: AgentConfig, folder: Path) -> Drivers:
+    """Raises Invalid for a faulty plugin block."""
+    folder, options = folder.absolute(), config.client.options
+    supervisor, cgroups = SupervisorLink(folder / "supervisor"), Cgroups(config.client.cgroup_parent)
+    podman = _block(config, "nomad-driver-podman") or _block(config, "podman")
+    podman.setdefault("endpoint", podman.pop("socket_path", PODMAN_ENDPOINT))
+    drivers: list[Driver] = [
+        RawExec(read_settings("raw_exec", _block(config, "raw_exec"), RawExecSettings), supervisor, cgroups),
+        Exec(read_settings("exec", _block(config, "exec"), ExecSettings), config.client, supervisor, cgroups),
+        Docker("docker", read_settings("docker", _block(config, "docker"), DockerSettings), folder / "docker"),
+        Docker("podman", read_settings("podman", podman, DockerSettings), folder / "podman"),
+    ]
+    allowed = listed(options, "driver.allowlist", "driver.whitelist") or {driver.name for driver in drivers}
+    allowed -= listed(options, "driver.denylist", "driver.blacklist")
+    return Drivers({driver.name: driver for driver in drivers if driver.name in allowed}, supervisor)
+
+
+def _block(config: AgentConfig, plugin: str) -> dict[str, Any]:
+    block: dict[str, Any] = {}
+    for option, (owner, *path, key) in OLD_OPTIONS.items():
+        if owner == plugin and option in config.client.options:
+            (block.setdefault(path[0], {}) if path else block)[key] = config.client.options[option]
+    return block | config.plugins.get(plugin, {})

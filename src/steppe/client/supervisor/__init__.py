@@ -1,0 +1,1 @@
+"""The process that watches tasks and rotates their logs, so that they outlive the agent."""
