@@ -47,13 +47,14 @@ def decode_job(
     """The keyword arguments apply where the document sets no value. The document is not changed."""
     job = clean(document)
     job.setdefault("Name", job.setdefault("ID", ""))
-    _fill(job, Namespace=namespace, Region=region, NodePool=node_pool, Priority=priority, Type="service")
+    _fill(job, Namespace=namespace, Region=region, NodePool=node_pool, Priority=priority)
+    job.setdefault("Type", "service")
     _drop_empty(job, "Datacenters")
     if "Periodic" in job:
         _drop_empty(job["Periodic"], "TimeZone", "SpecType")
     if "ParameterizedJob" in job:
         _drop_empty(job["ParameterizedJob"], "Payload")
-    if job["Type"] == "service":
+    if job["Type"] in ("service", "system"):
         job.setdefault("Update", {})
     for group in job.get("TaskGroups", ()):
         _complete_group(job, group)
@@ -124,7 +125,7 @@ def _inherit_policies(job: Document, group: Document) -> None:
 
 def _complete_scaling(job: Document, group: Document, policy: Document, task: Document | None = None) -> None:
     _drop_empty(policy, "Type")
-    policy.setdefault("Min", group.get("Count", 1))
+    policy.setdefault("Min", group.get("Count", 1) if task is None else 0)
     policy["Target"] = {"Namespace": job["Namespace"], "Job": job["ID"], "Group": group["Name"]}
     if task is not None:
         policy["Target"]["Task"] = task["Name"]
@@ -143,10 +144,6 @@ def _complete_task(job: Document, group: Document, task: Document) -> None:
         _complete_resources(task["Resources"])
     if "Identity" in task or "Identities" in task:
         _complete_identities(task)
-    if "Enabled" in (logs := task.get("LogConfig", {})):
-        logs.setdefault("Disabled", not logs["Enabled"])
-    if "Lifecycle" in task and not task["Lifecycle"].get("Hook"):
-        del task["Lifecycle"]
     for key, complete in _TASK_BLOCKS.items():
         if key in task:
             for block in task[key] if isinstance(task[key], list) else [task[key]]:
@@ -230,7 +227,7 @@ def _complete_service(job: Document, group: Document, task: Document | None, ser
     if task is not None:
         _fill(service, TaskName=task["Name"])
     if "Weights" in service:
-        _drop_empty(service["Weights"], "Passing", "Warning")
+        service["Weights"] = {name: weight for name, weight in service["Weights"].items() if weight > 0}
     if (identity := service.get("Identity")) is not None:
         prefix = "" if task is None else f"{task['Name']}-"
         identity["Name"] = f"consul-service_{prefix}{name}-{service.get('PortLabel', '')}"

@@ -10,7 +10,6 @@ from steppe.errors import Invalid
 from steppe.model.job.job import Job
 from steppe.model.job.policies import MigrateStrategy, ReschedulePolicy, UpdateStrategy
 from steppe.model.job.service import CheckRestart, Service
-from steppe.model.job.task import LogConfig
 
 Document = dict[str, Any]
 _Reader = Callable[[Any], Any]
@@ -37,7 +36,6 @@ _SCALARS: Final[dict[type, type]] = {
 _INPUT_ONLY: Final[dict[type, dict[str, type]]] = {
     Job: {"Update": UpdateStrategy, "Reschedule": ReschedulePolicy, "Migrate": MigrateStrategy},
     Service: {"CheckRestart": CheckRestart},
-    LogConfig: {"Enabled": bool},
 }
 
 

@@ -1,0 +1,62 @@
+"""The features of a jobspec that Steppe reads and cannot run."""
+
+from collections.abc import Iterator
+
+from steppe.model.job.group import TaskGroup
+from steppe.model.job.identity import DEFAULT_IDENTITY, Consul
+from steppe.model.job.job import Job
+from steppe.model.job.task import Task
+from steppe.specs.drivers.config import SCHEMAS, unsupported_keys
+
+
+def unsupported(job: Job) -> list[str]:
+    """One sentence for each use of such a feature. A block that holds only defaults asks for nothing."""
+    found = []
+    if job.multiregion and job.multiregion.get("Regions"):
+        found.append("multiregion is not supported")
+    for group in job.task_groups:
+        found += [f'{feature} is not supported (group "{group.name}")' for feature in _in_group(group)]
+        for task in group.tasks:
+            found += [f'{feature} is not supported (task "{group.name}.{task.name}")' for feature in _in_task(task)]
+    return list(dict.fromkeys(found))
+
+
+def _in_group(group: TaskGroup) -> Iterator[str]:
+    yield from _in_consul(group.consul)
+    for service in group.all_services():
+        yield "service"
+        if service.connect is not None or service.kind or any(check.expose for check in service.checks):
+            yield "connect"
+        if service.cluster != "default":
+            yield "a Consul cluster other than the default"
+
+
+def _in_consul(consul: Consul | None) -> Iterator[str]:
+    if consul is None:
+        return
+    if consul.cluster != "default":
+        yield "a Consul cluster other than the default"
+    if consul.namespace not in ("", "default"):
+        yield "a Consul namespace"
+    if consul.partition not in ("", "default"):
+        yield "a Consul partition"
+
+
+def _in_task(task: Task) -> list[str]:
+    resources = task.resources
+    used = {
+        "template": task.templates,
+        "vault": task.vault,
+        "secret": task.secrets,
+        "identity": task.identities or task.identity != DEFAULT_IDENTITY,
+        "a Vault cluster other than the default": task.vault and task.vault.cluster != "default",
+        "connect": task.kind,
+        "device": resources.devices,
+        "numa": resources.numa and resources.numa.affinity != "none",
+        "schedule": task.schedule,
+    }
+    found = [feature for feature, value in used.items() if value]
+    if task.driver and task.driver not in SCHEMAS:
+        found.append(f'the driver "{task.driver}"')
+    found += [f"{task.driver}'s config.{key}" for key in unsupported_keys(task.driver, task.config)]
+    return [*found, *_in_consul(task.consul)]
