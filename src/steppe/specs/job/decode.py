@@ -54,7 +54,9 @@ def decode_job(
         _drop_empty(job["Periodic"], "TimeZone", "SpecType")
     if "ParameterizedJob" in job:
         _drop_empty(job["ParameterizedJob"], "Payload")
-    if job["Type"] in ("service", "system"):
+    if "Stagger" in job.get("Update", ()) and not any(job["Update"].values()):
+        del job["Update"]  # A job that was read back from the API shows no `update` block as one full of zeros.
+    elif job["Type"] in ("service", "system"):
         job.setdefault("Update", {})
     for group in job.get("TaskGroups", ()):
         _complete_group(job, group)

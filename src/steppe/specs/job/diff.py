@@ -15,6 +15,11 @@ _TEXT_MAPS: Final = frozenset(
     {"Meta", "CanaryMeta", "Env", "GetterOptions", "GetterHeaders", "TaggedAddresses", "Parameters", "ExtraClaims"}
 )
 _FREE_FORM: Final = frozenset({"Config", "Policy", "Connect", "Multiregion", "Schedule", "Header", "CNI"})
+_SHOWN_WHEN_EMPTY: Final[dict[str, Document]] = {
+    "Network": {"Hostname": "", "Mode": ""},
+    "Static Port": {"To": 0, "Value": 0, "IgnoreCollision": False},
+    "Dynamic Port": {"To": 0},
+}
 
 
 class _Listed(NamedTuple):
@@ -66,15 +71,30 @@ def _by_name(old: Document | None, new: Document | None, key: str) -> Iterator[t
 
 
 def _group(name: str, old: Document | None, new: Document | None, contextual: bool) -> Document:
+    versions = [group for group in (old, new) if group]
+    for group in versions:
+        _tidy(group)
+    _hide_inherited_restarts(versions)
     tasks = [
         _level(before, after, contextual, []) | {"Name": task, "Annotations": None}
         for task, before, after in _by_name(old, new, "Tasks")
     ]
-    for group in filter(None, (old, new)):
-        group["Volumes"] = [volume | {"Name": key} for key, volume in (group["Volumes"] or {}).items()]
-        if group["Update"]:
-            del group["Update"]["Stagger"]
     return _level(old, new, contextual, tasks) | {"Name": name, "Tasks": tasks or None, "Updates": None}
+
+
+def _tidy(group: Document) -> None:
+    group["Volumes"] = [volume | {"Name": key} for key, volume in (group["Volumes"] or {}).items()]
+    if group["Update"]:
+        del group["Update"]["Stagger"]
+
+
+def _hide_inherited_restarts(groups: list[Document]) -> None:
+    """A task's `restart` block is shown only if it differs from its group's in one of the versions."""
+    tasks = [(task, group["RestartPolicy"]) for group in groups for task in group["Tasks"] or ()]
+    overriding = {task["Name"] for task, inherited in tasks if task["RestartPolicy"] != inherited}
+    for task, _ in tasks:
+        if task["Name"] not in overriding:
+            del task["RestartPolicy"]
 
 
 def _level(old: Document | None, new: Document | None, contextual: bool, children: list[Document]) -> Document:
@@ -144,9 +164,9 @@ def _objects(old: Document, new: Document, contextual: bool) -> list[Document]:
 def _block(name: str, old: Document | None, new: Document | None, contextual: bool) -> Document:
     if name == "Scaling":
         old, new = (side and {key: side[key] for key in side if key not in _POLICY_UNSEEN} for side in (old, new))
-    elif name.endswith(" Port"):
-        zeros = {"To": 0, "IgnoreCollision": False} | ({"Value": 0} if name == "Static Port" else {})
-        old, new = (side and zeros | side for side in (old, new))
+        contextual = False
+    elif name in _SHOWN_WHEN_EMPTY:
+        old, new = (None if side is None else _SHOWN_WHEN_EMPTY[name] | side for side in (old, new))
     fields = _fields(_flat(old), _flat(new), contextual)
     return _node(old, new, fields, _objects(old or {}, new or {}, contextual), []) | {"Name": name}
 

@@ -95,7 +95,7 @@ def _group_problems(job: Job, group: TaskGroup) -> Iterator[str]:
         yield f"a system job runs once on each node, so count cannot be {group.count}"
     if not 10 <= group.ephemeral_disk.size_mb <= MAX_RESOURCE:
         yield f"ephemeral_disk size must be from 10 to {MAX_RESOURCE} MB; got {group.ephemeral_disk.size_mb}"
-    if not group.tasks:
+    if not group.tasks and not any(service.connect for service in group.services):  # Connect brings its own.
         yield "Missing tasks for task group"
     if sum(task.leader for task in group.tasks) > 1:
         yield "only one task may be the leader"
