@@ -3,6 +3,7 @@
 from typing import Final
 
 from steppe.model.job.group import TaskGroup
+from steppe.model.job.identity import Consul
 from steppe.model.job.job import Job
 from steppe.model.job.policies import ScalingPolicy
 from steppe.model.job.resources import Network
@@ -31,7 +32,6 @@ _RESTARTING_TASK_FIELDS: Final = (
     "artifacts",
     "templates",
     "vault",
-    "consul",
     "secrets",
     "identity",
     "identities",
@@ -77,7 +77,7 @@ def _fixed_in_group(job: Job, group: TaskGroup) -> tuple[object, ...]:
         group.ephemeral_disk,
         _fixed_in_networks(group.networks),
         group.volumes,
-        group.consul,
+        group.consul or Consul(),
         group.restart_policy.render_templates,
         {task.name: _fixed_in_task(task, job.meta | group.meta) for task in group.tasks},
     )
@@ -87,6 +87,7 @@ def _fixed_in_task(task: Task, inherited_meta: dict[str, str]) -> tuple[object, 
     return (
         [getattr(task, name) for name in _RESTARTING_TASK_FIELDS],
         inherited_meta | task.meta,
+        task.consul or Consul(),
         replace(task.resources, networks=(), disk_mb=0, iops=0),
         _fixed_in_networks(task.resources.networks),
         task.log_config.disabled,

@@ -20,6 +20,16 @@ _SHOWN_WHEN_EMPTY: Final[dict[str, Document]] = {
     "Static Port": {"To": 0, "Value": 0, "IgnoreCollision": False},
     "Dynamic Port": {"To": 0},
 }
+# The order in which Nomad prints blocks. Any others follow, by name.
+_JOB_ORDER: Final = ("Datacenters", "Constraint", "Affinity", "Periodic", "ParameterizedJob", "UI")
+_GROUP_ORDER: Final = (
+    *("Constraint", "Affinity", "RestartPolicy", "Migrate", "ReschedulePolicy", "EphemeralDisk", "Consul"),
+    *("Update", "Disconnect", "Network", "Scaling", "Service", "Volume"),
+)
+_TASK_ORDER: Final = (
+    *("Constraint", "Affinity", "Config", "Resources", "LogConfig", "DispatchPayload", "Artifact", "Service"),
+    *("Vault", "Secret", "Consul", "Template", "Identity", "Action", "VolumeMount"),
+)
 
 
 class _Listed(NamedTuple):
@@ -57,7 +67,10 @@ def diff_jobs(old: Job | None, new: Job | None, contextual: bool) -> Document:
     before, after = _job_document(old), _job_document(new)
     groups = [_group(*pair, contextual) for pair in _by_name(before, after, "TaskGroups")]
     job = new or old
-    return _level(before, after, contextual, groups) | {"ID": job.id if job else "", "TaskGroups": groups or None}
+    return _level(before, after, contextual, groups, _JOB_ORDER) | {
+        "ID": job.id if job else "",
+        "TaskGroups": groups or None,
+    }
 
 
 def _job_document(job: Job | None) -> Document | None:
@@ -76,10 +89,10 @@ def _group(name: str, old: Document | None, new: Document | None, contextual: bo
         _tidy(group)
     _hide_inherited_restarts(versions)
     tasks = [
-        _level(before, after, contextual, []) | {"Name": task, "Annotations": None}
+        _level(before, after, contextual, [], _TASK_ORDER) | {"Name": task, "Annotations": None}
         for task, before, after in _by_name(old, new, "Tasks")
     ]
-    return _level(old, new, contextual, tasks) | {"Name": name, "Tasks": tasks or None, "Updates": None}
+    return _level(old, new, contextual, tasks, _GROUP_ORDER) | {"Name": name, "Tasks": tasks or None, "Updates": None}
 
 
 def _tidy(group: Document) -> None:
@@ -97,9 +110,12 @@ def _hide_inherited_restarts(groups: list[Document]) -> None:
             del task["RestartPolicy"]
 
 
-def _level(old: Document | None, new: Document | None, contextual: bool, children: list[Document]) -> Document:
+def _level(
+    old: Document | None, new: Document | None, contextual: bool, children: list[Document], order: tuple[str, ...]
+) -> Document:
     fields = _fields(_flat(old), _flat(new), contextual=False)
     objects = _objects(old or {}, new or {}, contextual)
+    objects.sort(key=lambda block: order.index(block["Name"]) if block["Name"] in order else len(order))
     return _node(old, new, fields, objects, children)
 
 
