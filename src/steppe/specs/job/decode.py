@@ -49,7 +49,7 @@ def decode_job(
     job.setdefault("Name", job.setdefault("ID", ""))
     _fill(job, Namespace=namespace, Region=region, NodePool=node_pool, Priority=priority)
     job.setdefault("Type", "service")
-    _drop_empty(job, "Datacenters")
+    _drop_empty(job, "Datacenters", "Multiregion")
     if "Periodic" in job:
         _drop_empty(job["Periodic"], "TimeZone", "SpecType")
     if "ParameterizedJob" in job:
@@ -141,7 +141,7 @@ def _complete_network(network: Document) -> None:
 def _complete_task(job: Document, group: Document, task: Document) -> None:
     task.setdefault("Name", "")
     task["RestartPolicy"] = _overlay(group["RestartPolicy"], task.get("RestartPolicy"))
-    _drop_empty(task, "KillTimeout")
+    _drop_empty(task, "KillTimeout", "Schedule")
     if "Resources" in task:
         _complete_resources(task["Resources"])
     if "Identity" in task or "Identities" in task:
