@@ -91,7 +91,7 @@ class SupervisorLink:
         return [path.name for path in (self._folder / files.TASKS).glob("*")]
 
     def renew_leases(self, valid_for_s: float) -> None:
-        self._lease_end = max(self._lease_end, now() + valid_for_s)
+        self._lease_end = now() + valid_for_s
         self._send(next(self._numbers), "renew", "")
 
     def make_folder(self, task: str) -> Path:

@@ -84,7 +84,7 @@ class Supervisor:
         def reply(answer: dict[str, Any]) -> None:
             self._send(agent, {"call": request["call"], **answer})
 
-        self._lease_end = max(self._lease_end, request["lease_end"])
+        self._lease_end = request["lease_end"] or self._lease_end  # A new agent knows of none at first.
         try:
             self._dispatch(request["verb"], request["task"], reply)
         except (OSError, ValueError, EOFError) as error:
@@ -151,6 +151,7 @@ def _detach(folder: Path) -> None:
         os._exit(0)
     os.setsid()
     os.chdir("/")
+    os.dup2(log_fd, 1)
     os.dup2(log_fd, 2)
     os.close(log_fd)
 
