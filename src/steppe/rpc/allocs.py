@@ -7,12 +7,12 @@ from steppe.model.record import Record
 from steppe.rpc.methods import NOTHING, Method, StreamMethod
 
 
-class FilePath(Record):
+class FilePath(Record, frozen=True):
     alloc_id: str
     path: str = "/"
 
 
-class FileInfo(Record):
+class FileInfo(Record, frozen=True):
     name: str
     is_dir: bool
     size: int
@@ -21,11 +21,11 @@ class FileInfo(Record):
     content_type: str = ""
 
 
-class Listing(Record):
+class Listing(Record, frozen=True):
     files: tuple[FileInfo, ...]
 
 
-class ReadFile(Record):
+class ReadFile(Record, frozen=True):
     """With `from_end`, `offset` counts back from the end. A `limit` of 0 is none."""
 
     alloc_id: str
@@ -36,7 +36,7 @@ class ReadFile(Record):
     follow: bool = False
 
 
-class ReadLogs(Record):
+class ReadLogs(Record, frozen=True):
     """`offset` counts over all the files that rotation has kept. Following ends when the task is dead."""
 
     alloc_id: str
@@ -47,7 +47,7 @@ class ReadLogs(Record):
     follow: bool = False
 
 
-class FileChunk(Record):
+class FileChunk(Record, frozen=True):
     """`offset` is where `data` ends in `file`. `event` is "file truncated" or "file deleted".
 
     A stream's first chunk comes at once and is empty: it says that the request was good.
@@ -59,7 +59,7 @@ class FileChunk(Record):
     event: str = ""
 
 
-class Exec(Record):
+class Exec(Record, frozen=True):
     """Runs `command`, or the task's `action` of that name."""
 
     alloc_id: str
@@ -69,13 +69,13 @@ class Exec(Record):
     tty: bool = False
 
 
-class ExecInput(Record):
+class ExecInput(Record, frozen=True):
     stdin: bytes = b""
     close_stdin: bool = False
     size: tuple[int, int] | None = None  # Height and width.
 
 
-class ExecOutput(Record):
+class ExecOutput(Record, frozen=True):
     """The last one has `exit_code`."""
 
     stdout: bytes = b""
@@ -83,13 +83,13 @@ class ExecOutput(Record):
     exit_code: int | None = None
 
 
-class Signal(Record):
+class Signal(Record, frozen=True):
     alloc_id: str
     task: str = ""
     signal: str = "SIGKILL"
 
 
-class Restart(Record):
+class Restart(Record, frozen=True):
     """With no task, restarts those that run; with `all_tasks`, finished lifecycle tasks run again too."""
 
     alloc_id: str
@@ -97,12 +97,12 @@ class Restart(Record):
     all_tasks: bool = False
 
 
-class TaskName(Record):
+class TaskName(Record, frozen=True):
     alloc_id: str
     task: str = ""
 
 
-class Usage(Record):
+class Usage(Record, frozen=True):
     """Percentages are of one core. None means not measured."""
 
     timestamp_ns: int = 0
@@ -119,12 +119,12 @@ class Usage(Record):
     max_usage_bytes: int | None = None
 
 
-class AllocUsage(Record):
+class AllocUsage(Record, frozen=True):
     total: Usage
     tasks: dict[str, Usage] = {}
 
 
-class CoreUsage(Record):
+class CoreUsage(Record, frozen=True):
     name: str
     user_percent: float
     system_percent: float
@@ -132,7 +132,7 @@ class CoreUsage(Record):
     total_percent: float
 
 
-class DiskUsage(Record):
+class DiskUsage(Record, frozen=True):
     device: str
     mountpoint: str
     size_bytes: int
@@ -142,7 +142,7 @@ class DiskUsage(Record):
     inodes_used_percent: float
 
 
-class HostUsage(Record):
+class HostUsage(Record, frozen=True):
     timestamp_ns: int
     uptime_s: int
     cpu_mhz: float  # In use.
@@ -155,13 +155,13 @@ class HostUsage(Record):
     alloc_dir: DiskUsage
 
 
-class MetaChange(Record):
+class MetaChange(Record, frozen=True):
     """None removes a key. With no changes, the metadata is only read."""
 
     changes: dict[str, str | None] = {}
 
 
-class NodeMeta(Record):
+class NodeMeta(Record, frozen=True):
     meta: dict[str, str]
     dynamic: dict[str, str | None]
     static: dict[str, str]

@@ -7,7 +7,7 @@ from steppe.model.record import Record
 from steppe.rpc.methods import NOTHING, Method, StreamMethod
 
 
-class Registration(Record):
+class Registration(Record, frozen=True):
     """`reports` are recorded before the node counts as ready, so a returning node is judged by what is true now."""
 
     node: Node
@@ -15,7 +15,7 @@ class Registration(Record):
     reports: tuple[Report, ...] = ()
 
 
-class Lease(Record):
+class Lease(Record, frozen=True):
     """The node counts as alive for `ttl_s` from when it sent its call. `servers` are RPC addresses."""
 
     ttl_s: float
@@ -23,7 +23,7 @@ class Lease(Record):
     servers: tuple[str, ...] = ()
 
 
-class Holdings(Record):
+class Holdings(Record, frozen=True):
     """What a client has already. The servers answer when their own list differs, or after `wait_s`."""
 
     index: int = 0  # The highest that it has seen.
@@ -32,7 +32,7 @@ class Holdings(Record):
     wait_s: float = 0
 
 
-class Orders(Record):
+class Orders(Record, frozen=True):
     """How the servers' list at `index` differs from the holdings. Stops always come before or with any start."""
 
     index: int
@@ -41,7 +41,7 @@ class Orders(Record):
     gone: tuple[str, ...] = ()
 
 
-class Reports(Record):
+class Reports(Record, frozen=True):
     reports: tuple[Report, ...]
 
 

@@ -186,8 +186,6 @@ def _admit(tx: Txn, request: Registration) -> None:
     nodes.register_node(tx, request.node, request.secret)
     if request.reports:
         allocs.record_reports(tx, request.node.id, request.reports)
-    if tx.need(NODES, request.node.id).status is not NodeStatus.READY:
-        nodes.set_status(tx, request.node.id, NodeStatus.READY)
 
 
 def _host_of(peer: Peer) -> str:

@@ -1,0 +1,92 @@
+"""Task events, with the types, messages and details that Nomad's clients show and match on."""
+
+import time
+from collections.abc import Mapping
+
+from steppe.client.drivers.base import ExitResult, StartError
+from steppe.model.alloc import TaskEvent
+from steppe.model.record import HOUR_NS, MINUTE_NS, SECOND_NS
+
+MAX_EVENTS = 10
+MAX_TEXT = 4096
+WAITING = "Waiting"
+SETUP_FAILURE = "Setup Failure"
+LEASE_LOST = "The node lost its lease, and the group sets stop_on_client_after"
+# The detail under which each kind of failure gives its cause.
+_CAUSE_KEYS = {
+    SETUP_FAILURE: "setup_error",
+    "Driver Failure": "driver_error",
+    "Failed Validation": "validation_error",
+    "Failed Artifact Download": "download_error",
+}
+
+
+class StepError(StartError):
+    """A failure to start a task that is shown as an event of its own kind."""
+
+    def __init__(self, kind: str, text: str, *, recoverable: bool) -> None:
+        super().__init__(text, recoverable=recoverable)
+        self.kind = kind
+
+
+def event(kind: str, message: str, details: Mapping[str, str] | None = None, *, fails: bool = False) -> TaskEvent:
+    shown = {key: _fit(value) for key, value in (details or {}).items()}
+    if fails:
+        shown["fails_task"] = "true"
+    return TaskEvent(kind, time.time_ns(), _fit(message), shown, fails)
+
+
+def _fit(text: str) -> str:
+    return text[:MAX_TEXT].encode(errors="replace").decode()
+
+
+def failure(kind: str, text: str, *, fails: bool = False) -> TaskEvent:
+    return event(kind, text, {_CAUSE_KEYS.get(kind, "message"): text}, fails=fails)
+
+
+def terminated(result: ExitResult) -> TaskEvent:
+    parts = [f"Exit Code: {result.code}"]
+    details = {"exit_code": str(result.code), "signal": str(result.signal)}
+    details["oom_killed"] = "true" if result.out_of_memory else "false"
+    if result.signal:
+        parts.append(f"Signal: {result.signal}")
+    if text := result.error or ("OOM Killed" if result.out_of_memory else ""):
+        parts.append(f'Exit Message: "{text}"')
+        details["exit_message"] = text
+    return event("Terminated", ", ".join(parts), details)
+
+
+def restarting(delay_ns: int, reason: str) -> TaskEvent:
+    text = f"Task restarting in {duration_text(delay_ns)}"
+    if reason and reason != "Restart within policy":
+        text = f"{reason} - {text}"
+    return event("Restarting", text, {"restart_reason": reason, "start_delay": str(delay_ns)})
+
+
+def killing(timeout_ns: int) -> TaskEvent:
+    timeout = duration_text(timeout_ns)
+    return event("Killing", f"Sent interrupt. Waiting {timeout} before force killing", {"kill_timeout": timeout})
+
+
+def shutdown_delay(delay_ns: int) -> TaskEvent:
+    text = f"Waiting for shutdown_delay of {duration_text(delay_ns)} before killing the task."
+    return event("Waiting for shutdown delay", text)
+
+
+def duration_text(duration_ns: int) -> str:
+    """As Go prints it: "1h0m0s", "1.5s", "250ms"."""
+    if duration_ns <= 0:
+        return "0s"
+    for unit, size in (("ns", 1), ("µs", 1000), ("ms", 1_000_000)):
+        if duration_ns < size * 1000:
+            return _decimal(duration_ns, size) + unit
+    hours, rest = divmod(duration_ns, HOUR_NS)
+    minutes, rest = divmod(rest, MINUTE_NS)
+    return (
+        (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "") + _decimal(rest, SECOND_NS) + "s"
+    )
+
+
+def _decimal(value: int, unit: int) -> str:
+    whole, fraction = divmod(value, unit)
+    return f"{whole}.{str(unit + fraction)[1:]}".rstrip("0").rstrip(".") if fraction else str(whole)

@@ -1,0 +1,17 @@
+"""The features of a client, in the order in which their hooks are set up."""
+
+from collections.abc import Callable
+
+from steppe.client.hooks import Extension, NodeContext
+from steppe.client.steps.deadlines import Deadlines
+from steppe.client.steps.disk import EphemeralDisks
+from steppe.client.steps.files import Artifacts, Folders
+from steppe.client.steps.network import AllocNetworks
+
+EXTENSIONS: tuple[Callable[[NodeContext], Extension], ...] = (
+    Folders,
+    EphemeralDisks,
+    AllocNetworks,
+    Artifacts,
+    Deadlines,
+)

@@ -1,0 +1,130 @@
+"""An allocation's folders on the node."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import re
+import shutil
+import stat
+from pathlib import Path
+
+from steppe.client.drivers.paths import folder_beneath, open_child
+from steppe.errors import Conflict
+
+log = logging.getLogger(__name__)
+
+SHARED = "alloc"
+# Tasks run as any user. The sticky bit keeps them from replacing what the agent made with a link.
+OPEN, OPEN_STICKY, PRIVATE = 0o777, 0o1777, 0o700
+_MS_NOSUID_NODEV_NOEXEC, _MNT_DETACH_NOFOLLOW = 2 | 4 | 8, 2 | 8
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def is_secret(names: tuple[str, ...]) -> bool:
+    """Whether a path from the allocation's folder leads into a task's secrets."""
+    return len(names) >= 2 and names[0] != SHARED and names[1] == "secrets"
+
+
+class TaskFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.local, self.secrets, self.tmp = root / "local", root / "secrets", root / "tmp"
+
+    def build(self, owner: tuple[int, int] | None, secrets_mb: int) -> None:
+        """Only `owner` may enter `secrets`. With none, the task is a container whose user is unknown: then `secrets`
+        is open, and the task's folder around it is closed to the host's users.
+        """
+        with folder_beneath(self.root.parent, ()) as parent:
+            _make(parent, self.root.name, OPEN_STICKY if owner else PRIVATE)
+        with folder_beneath(self.root, ()) as root:
+            for name, mode in (("local", OPEN), ("tmp", OPEN_STICKY), ("secrets", PRIVATE)):
+                _make(root, name, mode)
+        if os.geteuid() == 0 and not os.path.ismount(self.secrets):
+            self._keep_secrets_in_memory(secrets_mb or 1)
+        with folder_beneath(self.root, ("secrets",)) as secrets:
+            os.fchmod(secrets, PRIVATE if owner else OPEN)
+            if owner and os.geteuid() == 0:
+                os.fchown(secrets, *owner)
+
+    def _keep_secrets_in_memory(self, size_mb: int) -> None:
+        with folder_beneath(self.root, ("secrets",)) as secrets:
+            if os.listdir(secrets):
+                return  # An earlier attempt failed, and a mount now would hide what has been written since.
+            target, options = f"/proc/self/fd/{secrets}".encode(), f"size={size_mb}m,mode=0700".encode()
+            if _libc.mount(b"tmpfs", target, b"tmpfs", ctypes.c_ulong(_MS_NOSUID_NODEV_NOEXEC), options):
+                log.warning(
+                    "%s is on disk: no tmpfs can be mounted (%s)", self.secrets, os.strerror(ctypes.get_errno())
+                )
+
+    def erase_secrets(self) -> None:
+        if os.path.ismount(self.secrets):
+            _libc.umount2(bytes(self.secrets), _MNT_DETACH_NOFOLLOW)
+        elif self.secrets.is_dir() and not self.secrets.is_symlink():
+            remove_tree(self.secrets)
+            self.secrets.mkdir(PRIVATE)
+
+
+class AllocFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.shared = root / SHARED
+        self.logs, self.data = self.shared / "logs", self.shared / "data"
+
+    def task(self, name: str) -> TaskFolder:
+        return TaskFolder(self.root / name)
+
+    def build(self) -> None:
+        with folder_beneath(self.root.parent, ()) as parent:
+            _make(parent, self.root.name, 0o755)
+        with folder_beneath(self.root, ()) as root:
+            _make(root, SHARED, OPEN_STICKY)
+        with folder_beneath(self.root, (SHARED,)) as shared:
+            for name, mode in (("logs", OPEN_STICKY), ("data", OPEN), ("tmp", OPEN)):
+                _make(shared, name, mode)
+
+    def erase_secrets(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(self.root):
+                if name != SHARED:
+                    self.task(name).erase_secrets()
+
+    def destroy(self) -> None:
+        self.erase_secrets()
+        remove_tree(self.root)
+
+
+def _make(parent: int, name: str, mode: int) -> None:
+    """What is there already is left as it is: a task may have changed it on purpose."""
+    try:
+        os.mkdir(name, PRIVATE, dir_fd=parent)
+    except FileExistsError:
+        return
+    folder = open_child(parent, name, create=False)
+    try:
+        os.fchmod(folder, mode)
+    finally:
+        os.close(folder)
+
+
+def remove_tree(root: Path) -> None:
+    """Follows no link, and refuses a tree with a mount in it, which could be someone's volume."""
+    if not os.path.lexists(root):
+        return
+    if mounts := mounts_under(root):
+        raise Conflict(f"{root} is kept, because {mounts[0]} is still mounted; unmount it")
+    try:
+        shutil.rmtree(root)
+    except PermissionError:  # Without root, a folder that a task made read-only must be opened up first.
+        for folder, children, _ in os.walk(root):
+            for child in children:
+                if stat.S_ISDIR(os.lstat(path := os.path.join(folder, child)).st_mode):
+                    os.chmod(path, PRIVATE)
+        shutil.rmtree(root)
+
+
+def mounts_under(root: Path) -> list[Path]:
+    points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    paths = (re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point) for point in points)
+    inside = os.fsencode(root.resolve()) + b"/"
+    return [Path(os.fsdecode(path)) for path in paths if (path + b"/").startswith(inside)]

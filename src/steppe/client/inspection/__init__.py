@@ -1,0 +1,1 @@
+"""Looking inside allocations and the node, for operators."""

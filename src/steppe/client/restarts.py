@@ -1,0 +1,60 @@
+"""The restart policy: whether and when a task that has ended runs again."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from steppe.client.events import duration_text
+from steppe.model.job.job import Job
+from steppe.model.job.policies import RestartPolicy
+from steppe.model.job.task import Task
+from steppe.model.record import Record
+
+MAX_JITTER = 0.25
+
+
+class Cause(Enum):
+    FINISHED = auto()  # Exit code 0.
+    FAILED = auto()
+    UNRECOVERABLE = auto()
+    ASKED = auto()  # By an operator or a template; it spends no attempt.
+
+
+class Budget(Record, frozen=True):
+    interval_start_ns: int = 0
+    spent: int = 0
+
+
+class Verdict(NamedTuple):
+    budget: Budget
+    delay_ns: int | None  # None: it does not run again.
+    reason: str = ""
+    failed: bool = False
+
+
+def runs_to_completion(job: Job, task: Task) -> bool:
+    return job.is_batch if task.lifecycle is None else not task.lifecycle.sidecar
+
+
+def judge(
+    policy: RestartPolicy, budget: Budget, cause: Cause, *, may_finish: bool, now_ns: int, luck: float
+) -> Verdict:
+    """`luck`, from 0 to 1, spreads the delays of tasks that failed together."""
+    if cause is Cause.ASKED:
+        return Verdict(budget, 0)
+    if cause is Cause.FINISHED and may_finish:
+        return Verdict(budget, None)
+    if cause is Cause.UNRECOVERABLE:
+        return Verdict(budget, None, "Error was unrecoverable", failed=True)
+    if not budget.interval_start_ns <= now_ns <= budget.interval_start_ns + policy.interval_ns:
+        budget = Budget(now_ns)
+    budget = Budget(budget.interval_start_ns, budget.spent + 1)
+    if budget.spent <= policy.attempts:
+        return Verdict(budget, int(policy.delay_ns * (1 + MAX_JITTER * luck)), "Restart within policy")
+    if policy.mode == "delay":
+        left_ns = budget.interval_start_ns + policy.interval_ns - now_ns
+        return Verdict(budget, left_ns, "Exceeded allowed attempts, applying a delay")
+    if policy.attempts <= 0:
+        return Verdict(budget, None, "Policy allows no restarts", failed=True)
+    interval = duration_text(policy.interval_ns)
+    reason = f'Exceeded allowed attempts {policy.attempts} in interval {interval} and mode is "fail"'
+    return Verdict(budget, None, reason, failed=True)

@@ -1,0 +1,165 @@
+"""Keeps one node in touch with the servers: registration, heartbeats, orders and reports."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Iterable
+from typing import Protocol
+
+from steppe.client.link import ServerLink
+from steppe.client.waiting import first_of, within
+from steppe.errors import Conflict, NotFound, SteppeError
+from steppe.model.alloc import Report
+from steppe.model.node import Node
+from steppe.model.record import replace
+from steppe.rpc.nodes import FETCH_ORDERS, HEARTBEAT, REGISTER, REPORT, Holdings, Lease, Orders, Registration, Reports
+from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
+
+log = logging.getLogger(__name__)
+
+POLL_S = 300.0
+MIN_BACKOFF_S, MAX_BACKOFF_S = 0.1, 3.0
+MIN_HEARTBEAT_TIMEOUT_S = 3.0
+REPORT_GAP_S = 0.03  # Changes within this time of a report go together in the next.
+MAX_REPORTS = 1000
+OLD_SERVER = (
+    "its state is at index {}, and this node has seen {}, so its orders are ignored and the tasks keep running. "
+    "Give the server its newest data, or end this node's tasks"
+)
+
+
+class Member(Protocol):
+    """A real client, or a simulated one."""
+
+    @property
+    def node(self) -> Node: ...
+
+    @property
+    def secret(self) -> str: ...
+
+    def holdings(self) -> Holdings: ...
+
+    def obey(self, orders: Orders) -> bool:
+        """False if the orders are too old to be trusted."""
+
+    def start_afresh(self, index: int) -> bool:
+        """The servers have gone back to `index`. Only a node on which nothing runs follows them."""
+
+    def unsettled(self) -> Iterable[str]:
+        """The allocations whose end the servers have not acknowledged."""
+
+    async def reports(self, alloc_ids: Iterable[str]) -> tuple[Report, ...]: ...
+
+    def acknowledged(self, reports: tuple[Report, ...], index: int) -> None: ...
+
+    async def leased(self, until_s: float) -> None:
+        """The node counts as alive until then, on the event loop's clock."""
+
+
+class Session:
+    def __init__(self, member: Member, link: ServerLink, rng: random.Random | None = None) -> None:
+        self._member, self._link, self._rng = member, link, rng or random.Random()
+        self._changed_allocs: dict[str, None] = {}
+        self._allocs_changed, self._node_changed = asyncio.Event(), asyncio.Event()
+        self._reporting = asyncio.Lock()  # Keeps an older report from overtaking a newer one.
+        self._backoff_s = MIN_BACKOFF_S
+        self._complaints: dict[str, str] = {}
+
+    def alloc_changed(self, alloc_id: str) -> None:
+        self._changed_allocs[alloc_id] = None
+        self._allocs_changed.set()
+
+    def node_changed(self) -> None:
+        self._node_changed.set()
+
+    async def run(self) -> None:
+        while True:
+            servers = self._link.servers
+            self._rng.shuffle(servers)
+            for address in servers:
+                try:
+                    await self._serve(address)
+                except SteppeError as error:
+                    self._complain(address, str(error))
+            await asyncio.sleep(self._backoff_s * self._rng.uniform(0.5, 1))
+            self._backoff_s = min(MAX_BACKOFF_S, self._backoff_s * 2)
+
+    def _complain(self, address: str, text: str) -> None:
+        if self._complaints.get(address) != text:
+            self._complaints[address] = text
+            log.warning("node %s, server %s: %s", self._member.node.name, address, text)
+
+    async def _serve(self, address: str) -> None:
+        peer = await self._link.dial(address)
+        try:
+            ttl_s = await self._register(peer)
+            log.info("node %s is registered with %s", self._member.node.name, address)
+            self._complaints.clear()
+            self._link.attach(peer)
+            await first_of(self._beat(peer, ttl_s), self._fetch(peer), self._report(peer))
+        finally:
+            self._link.attach(None)
+            peer.close()
+            await peer.closed()
+
+    async def _register(self, peer: Peer) -> float:
+        async with self._reporting:
+            self._node_changed.clear()
+            reports = await self._member.reports(self._member.unsettled())
+            sent_s = asyncio.get_running_loop().time()
+            lease = await peer.call(REGISTER, Registration(self._member.node, self._member.secret, reports))
+            if reports:
+                self._member.acknowledged(reports, lease.index)
+        return await self._take(lease, sent_s)
+
+    async def _take(self, lease: Lease, sent_s: float) -> float:
+        self._link.learned = lease.servers or self._link.learned
+        await self._member.leased(sent_s + lease.ttl_s)
+        return lease.ttl_s
+
+    async def _beat(self, peer: Peer, ttl_s: float) -> None:
+        while True:
+            if await within(ttl_s * self._rng.uniform(0.35, 0.5), self._node_changed):
+                ttl_s = await self._register(peer)
+                continue
+            sent_s = asyncio.get_running_loop().time()
+            try:
+                timeout_s = min(CALL_TIMEOUT_S, max(MIN_HEARTBEAT_TIMEOUT_S, ttl_s / 2))
+                ttl_s = await self._take(await peer.call(HEARTBEAT, None, timeout_s), sent_s)
+            except (Conflict, NotFound):
+                ttl_s = await self._register(peer)
+
+    async def _fetch(self, peer: Peer) -> None:
+        wait_s = 0.0  # The first answer comes at once: restored tasks wait for it.
+        while True:
+            held = replace(self._member.holdings(), wait_s=wait_s)
+            orders = await peer.call(FETCH_ORDERS, held, wait_s + CALL_TIMEOUT_S)
+            if orders.index < held.index and not self._member.start_afresh(orders.index):
+                self._complain(peer.address, OLD_SERVER.format(orders.index, held.index))
+                wait_s = 0
+                await asyncio.sleep(MAX_BACKOFF_S)
+            elif self._member.obey(orders):
+                wait_s, self._backoff_s = POLL_S * self._rng.uniform(0.8, 1), MIN_BACKOFF_S
+            else:  # They have crossed a report on the way.
+                wait_s = 0
+                await asyncio.sleep(REPORT_GAP_S)
+
+    async def _report(self, peer: Peer) -> None:
+        while await self._allocs_changed.wait():
+            alloc_ids = list(self._changed_allocs)[:MAX_REPORTS]
+            for alloc_id in alloc_ids:
+                del self._changed_allocs[alloc_id]
+            if not self._changed_allocs:
+                self._allocs_changed.clear()
+            try:
+                async with self._reporting:
+                    if reports := await self._member.reports(alloc_ids):
+                        self._member.acknowledged(reports, await peer.call(REPORT, Reports(reports)))
+            except SteppeError as error:
+                if peer.error is not None:
+                    raise
+                log.warning("the servers did not take a report, which will be sent again: %s", error)
+                for alloc_id in alloc_ids:
+                    self.alloc_changed(alloc_id)
+                await asyncio.sleep(MAX_BACKOFF_S * self._rng.uniform(0.2, 0.5))
+            await asyncio.sleep(REPORT_GAP_S)

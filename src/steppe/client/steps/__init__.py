@@ -1,0 +1,1 @@
+"""The built-in hooks that prepare allocations and tasks."""

@@ -1,0 +1,107 @@
+"""What is in a task's folder before it starts: the folders themselves, its dispatch payload and its artifacts."""
+
+import asyncio
+import contextlib
+import os
+from dataclasses import dataclass
+
+from steppe.client.artifacts.fetch import ArtifactFetcher, ArtifactRequest
+from steppe.client.beneath import write_beneath
+from steppe.client.drivers.base import Isolation, StartError
+from steppe.client.drivers.users import find_user
+from steppe.client.events import StepError
+from steppe.client.hooks import AllocContext, AllocHook, Extension, NodeContext, TaskContext, TaskHook
+from steppe.errors import Invalid
+from steppe.model.job.files import Artifact
+
+
+def user_name(task: TaskContext) -> str:
+    """Empty for the agent's own user, or an image's."""
+    return task.env().interpolate(task.task.user) or ("nobody" if task.driver.isolation is Isolation.CHROOT else "")
+
+
+def user_ids(task: TaskContext) -> tuple[int, int] | None:
+    """The user and group that the task runs as, or None where only its image knows."""
+    if task.driver.isolation is Isolation.IMAGE:
+        return None
+    if name := user_name(task):
+        with contextlib.suppress(Invalid):  # The driver refuses an unknown user, and says so.
+            return find_user(name)[:2]
+    return os.geteuid(), os.getegid()
+
+
+class Folders(Extension):
+    def __init__(self, _client: NodeContext) -> None:
+        pass
+
+    def alloc_hook(self, alloc: AllocContext) -> AllocHook:
+        return _FolderHook(alloc)
+
+    def task_hook(self, task: TaskContext) -> TaskHook | None:
+        return _PayloadHook(task) if task.task.dispatch_payload and task.owner.job.payload else None
+
+
+@dataclass(eq=False)
+class _FolderHook(AllocHook):
+    alloc: AllocContext
+
+    async def setup(self) -> None:
+        self.alloc.folder.build()
+        for task in self.alloc.tasks.values():
+            task.folder.build(user_ids(task), task.task.resources.secrets_mb)
+            if not task.is_done("folder"):
+                task.event("Task Setup", "Building Task Directory", {"message": "Building Task Directory"})
+                task.mark_done("folder")
+
+    async def teardown(self) -> None:
+        await asyncio.to_thread(self.alloc.folder.erase_secrets)
+
+
+@dataclass(eq=False)
+class _PayloadHook(TaskHook):
+    task: TaskContext
+
+    async def prepare(self) -> None:
+        task = self.task
+        if (wanted := task.task.dispatch_payload) and not task.is_done("payload"):
+            write_beneath(task.folder.root, f"local/{wanted.file}", task.owner.job.payload)
+            task.mark_done("payload")
+
+
+class Artifacts(Extension):
+    def __init__(self, client: NodeContext) -> None:
+        self._fetcher = ArtifactFetcher(client.config)
+
+    def task_hook(self, task: TaskContext) -> TaskHook | None:
+        return _ArtifactHook(task, self._fetcher) if task.task.artifacts else None
+
+
+@dataclass(eq=False)
+class _ArtifactHook(TaskHook):
+    task: TaskContext
+    fetcher: ArtifactFetcher
+
+    async def prepare(self) -> None:
+        task = self.task
+        steps = {f"artifact {number}": artifact for number, artifact in enumerate(task.task.artifacts)}
+        missing = {step: artifact for step, artifact in steps.items() if not task.is_done(step)}
+        if missing:
+            task.event("Downloading Artifacts", "Client is downloading artifacts")
+        for step, artifact in missing.items():
+            try:
+                await self.fetcher.fetch(self._request(artifact), task.owner.folder.root, task.folder.root)
+            except StartError as error:
+                raise StepError("Failed Artifact Download", str(error), recoverable=error.recoverable) from None
+            task.mark_done(step)
+
+    def _request(self, artifact: Artifact) -> ArtifactRequest:
+        env = self.task.env()
+        return ArtifactRequest(
+            source=env.interpolate(artifact.getter_source),
+            destination=self.task.env(host_paths=True).interpolate(artifact.relative_dest),
+            mode=artifact.getter_mode,
+            options=env.interpolate_all(artifact.getter_options),
+            headers=env.interpolate_all(artifact.getter_headers),
+            insecure=artifact.getter_insecure,
+            owner=user_name(self.task) if artifact.chown else "",
+        )
