@@ -107,7 +107,7 @@ def validate(call: Call) -> int:
 def plan(call: Call) -> int:
     """Runs the scheduler without changing anything, and shows the node that each new replica would get.
 
-    Exits with 0 if no allocation would be created or destroyed, 1 if some would, and 255 on an error."""
+    Exits with 1 if the change would create or destroy allocations, 0 if not, and 255 on an error."""
     found = jobfile.read_job(call)
     request = {"Job": found.job, "Diff": call.flags.on("diff", True)}
     reply = call.api.put(f"/v1/job/{segment(found.job['ID'])}/plan", request, found.scope)
@@ -121,6 +121,8 @@ def plan(call: Call) -> int:
     call.out.say()
     _show_warnings(call, reply)
     _show_how_to_run(call, reply["JobModifyIndex"])
+    if (reply.get("Diff") or {}).get("Type") == "None":
+        return 0
     updates = (annotations.get("DesiredTGUpdates") or {}).values()
     return int(any(group.get(change) for group in updates for change in _CHANGES))
 

@@ -80,11 +80,7 @@ def volume(call: Call) -> None:
 def node_pool(call: Call) -> None:
     """Default file: pool.nomad.hcl."""
     form, source = call.flags.text("out", "hcl"), _example("node_pool")
-    if form == "json":
-        from steppe.specs.pool_spec import parse_pool_spec
-
-        source = json.dumps(parse_pool_spec(source, "example"), indent=2) + "\n"
-    _write(call, "node pool specification", f"pool.nomad.{form}", source)
+    _write(call, "node pool specification", f"pool.nomad.{form}", _as_json(source) if form == "json" else source)
 
 
 @command("[<file>]", _OUT, _QUIET, local=True)

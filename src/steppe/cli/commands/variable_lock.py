@@ -29,7 +29,7 @@ _GRACE_S = 5
     duration("backoff", "The pause between tries. Default: 1s."),
     switch("shell", "Run the command through the shell. Default: true."),
     switch("verbose", "Say when the lock is taken and released, on standard error."),
-    examples=("locks/migrate ./migrate.sh", "-early-return -ttl 30s locks/backup 'pg_dump db > db.sql'"),
+    examples=("locks/migrate ./migrate.sh", "-early-return -ttl 30s locks/backup 'pg_dump -f db.sql db'"),
     doing="locking variable",
     flags_first=True,
 )
