@@ -1,12 +1,17 @@
 """Public jobspecs and small probes, each with the answer that Nomad gave."""
 
 import json
+import subprocess
 
 import pytest
 
 from steppe.errors import Invalid
+from steppe.hcl.format import format_source
+from steppe.hcl.legacy import parse_legacy
+from steppe.specs.agent_files import load_agent_config
 from steppe.specs.jobspec.parse import parse_jobspec
-from tests.support import needs
+from steppe.specs.volume_spec import parse_volume_spec
+from tests.support import needs, nomad
 
 pytestmark = pytest.mark.nomad
 
@@ -39,3 +44,33 @@ def test_probes_agree_with_nomad_except_for_its_faults():
         if canonical(job) != canonical(probe.get("job")):
             differing.add(probe["name"])
     assert differing == DELIBERATELY_DIFFERENT
+
+
+def test_formatting_equals_nomad_fmt(tmp_path):
+    specs = [answer.with_suffix("") for answer in sorted((needs.shared() / "samples/jobs").rglob("*.json"))]
+    for number, spec in enumerate(specs):
+        (tmp_path / f"{number}.hcl").write_bytes(spec.read_bytes())
+    subprocess.run([nomad.binary(), "fmt", tmp_path], check=True, capture_output=True, timeout=120)
+    for number, spec in enumerate(specs):
+        wanted = (tmp_path / f"{number}.hcl").read_bytes().decode()
+        assert format_source(spec.read_bytes(), spec.name).split("\n") == wanted.split("\n"), spec.name
+
+
+def test_public_volume_specs_give_what_nomad_sends():
+    answers = sorted((needs.shared() / "samples/other/volumes").glob("*.json"))
+    assert answers
+    for answer in answers:
+        body = json.loads(answer.read_text())["body"]
+        sent = body.get("Volume") or body["Volumes"][0]
+        sent.pop("ResourceExhausted", None)
+        _, volume = parse_volume_spec(answer.with_suffix("").read_bytes(), answer.name)
+        assert {k: v for k, v in volume.items() if v} == {k: v for k, v in sent.items() if v}, answer.name
+
+
+def test_public_agent_files_and_policies_parse():
+    other = needs.shared() / "samples/other"
+    for path in (other / "agent").iterdir():
+        config, _ = load_agent_config([path], {"server": {"etcd": {"endpoints": ["http://127.0.0.1:1"]}}})
+        assert config.server.enabled or config.client.enabled or config.client.cpu_total_compute, path.name
+    for path in (other / "policies").iterdir():
+        assert "namespace" in parse_legacy(path.read_bytes(), path.name).plain(), path.name

@@ -26,4 +26,6 @@ def parse_pool_spec(source: bytes | str, filename: str) -> dict[str, Any]:
     pool: dict[str, Any] | None = Decoder(Evaluator()).file(body, _FILE, "node pool")["NodePool"]
     if pool is None:
         raise body.span.error('Missing node_pool block; the file needs one, as in node_pool "name" { ... }.')
+    if "NodeIdentityTTL" in pool:
+        pool["NodeIdentityTTL"] = f"{pool['NodeIdentityTTL']}ns"  # The API takes this duration as text.
     return pool

@@ -26,8 +26,9 @@ def _drop_type(volume: Json) -> None:
 
 def _finish_host_volume(volume: Json) -> None:
     _drop_type(volume)
-    if volume["Constraints"] is None:
-        del volume["Constraints"]
+    for key in ("Constraints", "Parameters"):
+        if volume[key] is None:
+            del volume[key]
 
 
 def _list_topologies(request: Json) -> None:
@@ -37,14 +38,13 @@ def _list_topologies(request: Json) -> None:
 
 _SIZE = MAYBE_SIZE(default=0)
 _PARAMETERS = MapBlock(_parameter)
-_MODES = {"access_mode": TEXT, "attachment_mode": TEXT}
 _COMMON: dict[str, Field] = {
     "type": TEXT,
     "id": TEXT("ID"),
     "name": TEXT,
     "namespace": TEXT,
     "plugin_id": TEXT("PluginID"),
-    "capability": many(Schema(_MODES), "RequestedCapabilities"),
+    "capability": many(Schema({"access_mode": TEXT, "attachment_mode": TEXT}), "RequestedCapabilities"),
     "parameters": _PARAMETERS,
 }
 _TOPOLOGIES = many(Schema({"topology": many(Schema({"segments": _PARAMETERS}))}))
@@ -52,7 +52,6 @@ _TOPOLOGIES = many(Schema({"topology": many(Schema({"segments": _PARAMETERS}))})
 _CSI = Schema(
     {
         **_COMMON,
-        **_MODES,
         "external_id": TEXT("ExternalID"),
         "snapshot_id": TEXT("SnapshotID"),
         "clone_id": TEXT("CloneID"),
