@@ -46,7 +46,7 @@ class Exec(SupervisedDriver):
     async def fingerprint(self) -> Fingerprint:
         if obstacle := self._obstacle():
             return Fingerprint(detected=False, healthy=False, description=obstacle)
-        attributes = {"driver.exec": "true", "driver.exec.enforces_lease": "true"}
+        attributes = {"driver.exec": "1", "driver.exec.enforces_lease": "true"}
         return Fingerprint(detected=True, healthy=True, description="Healthy", attributes=attributes)
 
     async def exec(self, handle: TaskHandle, command: tuple[str, ...], *, tty: bool) -> ExecSession:

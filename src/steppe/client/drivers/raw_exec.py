@@ -41,7 +41,7 @@ class RawExec(SupervisedDriver):
     async def fingerprint(self) -> Fingerprint:
         if not self._settings.enabled:
             return Fingerprint(detected=False, healthy=False, description="disabled")
-        attributes = {"driver.raw_exec": "true", "driver.raw_exec.enforces_lease": "true"}
+        attributes = {"driver.raw_exec": "1", "driver.raw_exec.enforces_lease": "true"}
         return Fingerprint(detected=True, healthy=True, description="Healthy", attributes=attributes)
 
     async def exec(self, handle: TaskHandle, command: tuple[str, ...], *, tty: bool) -> ExecSession:

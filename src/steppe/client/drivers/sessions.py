@@ -13,6 +13,7 @@ from steppe.client.drivers.base import Stream
 
 READ_BYTES = 64 * 1024
 END_OF_INPUT = b"\x04"
+WRAPPER_PATIENCE_S = 1.0  # For runc to reap its command, without which the task could not end.
 
 
 class LocalSession:
@@ -100,14 +101,15 @@ class LocalSession:
         if self._closed.done():
             return
         self._closed.set_result(None)
-        if self._on_close:
-            self._on_close()
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
         self._release_stdin()
         while self._outputs:
             self._release(self._outputs.popitem()[1])
+        if self._on_close:
+            self._on_close()
+            await asyncio.wait([self._exit], timeout=WRAPPER_PATIENCE_S)
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         await self.wait()
 
     def _take(self, stream: Stream, fd: int) -> bytes:

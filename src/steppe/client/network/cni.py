@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ def missing_plugins(network: Json, plugin_path: str) -> list[str]:
     return [name for name in needed if shutil.which(name, path=plugin_path) is None]
 
 
-async def add(attachment: Attachment) -> Json:
+async def add(attachment: Attachment, keep: Callable[[Json], object]) -> Json:
+    """`keep` gets each plugin's result, which the next plugin needs in order to undo its work."""
     result: Json = {}
     for plugin in attachment.network["plugins"]:
         output = await _call("ADD", attachment, plugin, result)
@@ -61,6 +63,7 @@ async def add(attachment: Attachment) -> Json:
             result = json.loads(output)
         except ValueError:
             raise Unavailable(f"the CNI plugin {plugin['type']} gave no result") from None
+        keep(result)
     return result
 
 

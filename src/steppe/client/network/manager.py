@@ -192,7 +192,8 @@ class Networks:
             async with self._plugin_lock:
                 if request.mode == "bridge":
                     await bridge.admit_traffic(self._client)
-                state = replace(state, result=await cni.add(attachment))
+                result = await cni.add(attachment, lambda partial: _save(folder, replace(state, result=partial)))
+            state = replace(state, result=result)
         network = cni.network_of(state.result, str(path), request.hostname, container_id)
         network = replace(network, dns=request.dns or network.dns)
         _save(folder, replace(state, network=network))

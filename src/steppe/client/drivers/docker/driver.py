@@ -81,7 +81,7 @@ class Docker:
             return Fingerprint(detected=True, healthy=False, description=str(error))
         prefix = f"driver.{self.name}"
         attributes = {
-            prefix: "true",
+            prefix: "1",
             f"{prefix}.version": info["ServerVersion"],
             f"{prefix}.os_type": info["OSType"],
             f"{prefix}.runtimes": ",".join(sorted(info.get("Runtimes") or ())),
