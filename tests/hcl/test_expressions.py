@@ -69,7 +69,8 @@ def test_nomad_gives_the_same_results(tmp_path):
 @pytest.mark.parametrize(
     "expression",
     [
-        *(opener * 5000 + "1" for opener in ("(", "[", "{a=", "-", '"${', "f(", "true?1:")),
+        *(opener * 5000 + "1" for opener in ("(", "[", "{a=", "-", "f(", "true?1:")),
+        '"${' * 5000 + "1" + '}"' * 5000,
         "a" + "[*]" * 5000,
         '"' + "%{if true}" * 5000 + '"',
         "(false||true&&1==1<1+1*" * 40 + "1" + ")" * 40,

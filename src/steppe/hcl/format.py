@@ -38,8 +38,10 @@ def format_source(source: bytes | str, filename: str) -> str:
 
 def _split(tokens: list[Token]) -> Iterator[tuple[list[Token], str]]:
     line: list[Token] = []
-    for token in tokens:
-        if token.kind in (NEWLINE, lexer.END):
+    for previous, token in itertools.pairwise([Token(NEWLINE, "", 0), *tokens]):
+        if token.kind == lexer.END:
+            yield line, " " * (token.start - previous.end)  # Nomad too leaves blanks at the very end.
+        elif token.kind == NEWLINE:
             yield line, token.text
             line = []
         else:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from steppe.hcl.limits import MAX_NESTING, MAX_TOKENS
 from steppe.hcl.source import HclError, Source, Span, quoted, read_source
@@ -22,7 +24,7 @@ _ESCAPES = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True))
 _KEYWORDS = {"true": True, "false": False, "null": None}
 
 
-class Item(NamedTuple):
+class Item(Struct, frozen=True):
     """`a = 1` has one key, and `a "b" {}` has two. `span` is that of the first key."""
 
     keys: tuple[str, ...]
@@ -34,10 +36,10 @@ class Item(NamedTuple):
         """The value under the first key, with any labels as nested objects, as JSON would have them."""
         if len(self.keys) == 1:
             return self.value
-        return Object([self._replace(keys=self.keys[1:])])
+        return Object([Item(self.keys[1:], self.value, self.span, self.value_span)])
 
 
-class Object(NamedTuple):
+class Object(Struct, frozen=True):
     items: list[Item]
 
     def plain(self) -> dict[str, Any]:

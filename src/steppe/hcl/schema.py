@@ -210,7 +210,7 @@ class Decoder:
         for block in body.blocks:
             if block.type == "dynamic":
                 check_labels(block, 1)
-            target = block._replace(type=block.labels[0]) if block.type == "dynamic" else block
+            target = Block(block.labels[0], (), block.body, block.span) if block.type == "dynamic" else block
             if target.type not in schema.label_counts:
                 raise unsupported(target, schema.fields)
             if target is block:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from steppe.hcl.source import Span
 from steppe.hcl.values import Value
 
 
-class Literal(NamedTuple):
+class Literal(Struct, frozen=True):
     value: Value
     span: Span
 
 
-class Reference(NamedTuple):
+class Reference(Struct, frozen=True):
     """A name and the constant keys after it. `text` stands in for it when the name is only known at run time."""
 
     root: str
@@ -23,38 +24,38 @@ class Reference(NamedTuple):
     span: Span
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """`.name` or `[key]`."""
 
     key: Expression
     span: Span
 
 
-class Splat(NamedTuple):
+class Splat(Struct, frozen=True):
     """`[*]` or `.*`, with the steps to take from each element."""
 
     each: tuple[Step | Splat, ...]
     span: Span
 
 
-class Traversal(NamedTuple):
+class Traversal(Struct, frozen=True):
     subject: Expression
     steps: tuple[Step | Splat, ...]
     span: Span
 
 
-class Parentheses(NamedTuple):
+class Parentheses(Struct, frozen=True):
     inner: Expression
     span: Span
 
 
-class Unary(NamedTuple):
+class Unary(Struct, frozen=True):
     operator: str
     operand: Expression
     span: Span
 
 
-class Operation(NamedTuple):
+class Operation(Struct, frozen=True):
     """Operators of one precedence, applied from the left. It is flat so that a long sum is not a deep tree."""
 
     first: Expression
@@ -62,31 +63,31 @@ class Operation(NamedTuple):
     span: Span
 
 
-class Conditional(NamedTuple):
+class Conditional(Struct, frozen=True):
     condition: Expression
     if_true: Expression
     if_false: Expression
     span: Span
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     name: str
     arguments: tuple[Expression, ...]
     expands_last: bool
     span: Span
 
 
-class TupleLiteral(NamedTuple):
+class TupleLiteral(Struct, frozen=True):
     elements: tuple[Expression, ...]
     span: Span
 
 
-class ObjectLiteral(NamedTuple):
+class ObjectLiteral(Struct, frozen=True):
     pairs: tuple[tuple[Expression, Expression], ...]
     span: Span
 
 
-class For(NamedTuple):
+class For(Struct, frozen=True):
     """Makes an object when it has a `key`, and a tuple otherwise."""
 
     key_name: str | None
@@ -99,19 +100,19 @@ class For(NamedTuple):
     span: Span
 
 
-class Template(NamedTuple):
+class Template(Struct, frozen=True):
     """Joins its parts as text. A `For` written as a directive is a `Repetition`."""
 
     parts: tuple[Expression, ...]
     span: Span
 
 
-class Repetition(NamedTuple):
+class Repetition(Struct, frozen=True):
     loop: For
     span: Span
 
 
-class JsonString(NamedTuple):
+class JsonString(Struct, frozen=True):
     """A string of the JSON syntax. It is a template, except where variables are not allowed."""
 
     text: str
@@ -136,7 +137,7 @@ Expression = (
 )
 
 
-class Attribute(NamedTuple):
+class Attribute(Struct, frozen=True):
     """`span` is that of the name."""
 
     name: str
@@ -144,14 +145,14 @@ class Attribute(NamedTuple):
     span: Span
 
 
-class Block(NamedTuple):
+class Block(Struct, frozen=True):
     type: str
     labels: tuple[str, ...]
     body: Body
     span: Span
 
 
-class Body(NamedTuple):
+class Body(Struct, frozen=True):
     """JSON cannot tell a block from an attribute, so a body `from_json` holds only attributes until a schema says."""
 
     attributes: tuple[Attribute, ...]
@@ -167,5 +168,7 @@ def walk(expression: Expression) -> Iterator[Expression]:
         node = pending.pop()
         if isinstance(node, Expression):
             yield node
-        if isinstance(node, tuple) and not isinstance(node, Span):
+        if isinstance(node, Struct):
+            pending += structs.astuple(node)
+        elif type(node) is tuple:
             pending += node

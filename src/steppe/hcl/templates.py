@@ -82,7 +82,7 @@ def _read_pieces(cursor: Cursor, opener: Token, expression: Callable[[], Express
                 raise cursor.unexpected("a closing brace", f"To keep {sign}{{ as text, write {sign}{sign}{{.")
             strips_next = cursor.take().text == "~}"
         if isinstance(piece, Reference) and not strips_next and token.text == "${":
-            piece = piece._replace(text=cursor.since(token.start).text)
+            piece = Reference(piece.root, piece.path, cursor.since(token.start).text, piece.span)
         pieces.append(piece)
     return pieces
 
