@@ -8,7 +8,9 @@ import pytest
 from steppe.errors import Invalid
 from steppe.hcl.format import format_source
 from steppe.hcl.legacy import parse_legacy
+from steppe.hcl.schema import FreeBlock, MapBlock, Nested
 from steppe.specs.agent_files import load_agent_config
+from steppe.specs.jobspec.job import JOB
 from steppe.specs.jobspec.parse import parse_jobspec
 from steppe.specs.volume_spec import parse_volume_spec
 from tests.support import needs, nomad
@@ -74,3 +76,39 @@ def test_public_agent_files_and_policies_parse():
         assert config.server.enabled or config.client.enabled or config.client.cpu_total_compute, path.name
     for path in (other / "policies").iterdir():
         assert "namespace" in parse_legacy(path.read_bytes(), path.name).plain(), path.name
+
+
+def every_field(schema):
+    """A body that sets each field but for shorthands, inherited blocks and our additions."""
+    for key, field in schema.fields.items():
+        if field.omitted_when_unset and key != "csi_plugin":
+            continue
+        if key == "type" and "policy" in schema.fields:  # A scaling block's place decides its type.
+            continue
+        if key == "resources" and not schema.label:  # In a sidecar, Nomad files static ports under dynamic ones.
+            continue
+        if isinstance(field, Nested):
+            yield f"{key} {'cpu' if field.schema.label else ''} {{\n{''.join(every_field(field.schema))}}}\n"
+        elif isinstance(field, FreeBlock):
+            yield f"{key} {{ a = 1 }}\n"
+        else:
+            value = json.dumps(next(value for value in (7, True, ["7"], {"a": "7"}) if converts(field, value)))
+            yield f"{key} {{ a = {value} }}\n" if isinstance(field, MapBlock) else f"{key} = {value}\n"
+
+
+def converts(field, value):
+    try:
+        field.convert(value)
+    except Invalid:
+        return False
+    return True
+
+
+def test_every_field_decodes_as_in_nomad(tmp_path):
+    text = f'job "j" {{\n{"".join(every_field(JOB))}}}\n'
+    (tmp_path / "j.hcl").write_text(text)
+    run = subprocess.run(
+        [nomad.binary(), "job", "run", "-output", tmp_path / "j.hcl"], capture_output=True, timeout=120
+    )
+    assert run.returncode == 0, run.stderr
+    assert canonical(parse_jobspec(text, filename="j.hcl")) == canonical(json.loads(run.stdout)["Job"])

@@ -17,7 +17,16 @@ from steppe.specs.jobspec.kinds import (
 )
 from steppe.specs.jobspec.placement import NETWORK, RULES, SPREAD
 from steppe.specs.jobspec.service import SERVICE
-from steppe.specs.jobspec.task import CONSUL, RESTART, SCALING_FIELDS, SCALING_FIXED, SECRET, TASK, VAULT
+from steppe.specs.jobspec.task import (
+    CONSUL,
+    RESTART,
+    SCALING_FIELDS,
+    SCALING_FIXED,
+    SECRET,
+    TASK,
+    VAULT,
+    settle_scaling_type,
+)
 
 _MIGRATE = Schema(
     {
@@ -82,7 +91,9 @@ _VOLUME = Schema(
     label="Name",
 )
 _SCALING = Schema(
-    {**SCALING_FIELDS, "max": MAYBE_NUMBER(required=True), "type": TEXT(default="horizontal")}, fixed=SCALING_FIXED
+    {**SCALING_FIELDS, "max": MAYBE_NUMBER(required=True), "type": TEXT},
+    fixed=SCALING_FIXED,
+    finish=lambda policy: settle_scaling_type(policy, "horizontal"),
 )
 _IN_JOB_OR_GROUP: dict[str, Field] = {
     **RULES,

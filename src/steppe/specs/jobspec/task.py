@@ -57,11 +57,17 @@ SCALING_FIELDS: dict[str, Field] = {
 SCALING_FIXED = {"ID": "", "Namespace": "", "Target": None, "CreateIndex": 0, "ModifyIndex": 0}
 
 
+def settle_scaling_type(policy: Json, kind: str) -> None:
+    if policy["Type"] not in ("", kind):
+        raise Invalid(f'its type can only be "{kind}"')
+    policy["Type"] = kind
+
+
 def _name_scaling_type(policy: Json) -> None:
     resource = policy.pop("Resource")
     if resource not in _SCALING_TYPES:
         raise Invalid(f'the label must be "cpu" or "mem", not {quoted(resource)}')
-    policy["Type"] = policy["Type"] or _SCALING_TYPES[resource]
+    settle_scaling_type(policy, _SCALING_TYPES[resource])
 
 
 _SCALING = Schema({**SCALING_FIELDS, "type": TEXT}, label="Resource", fixed=SCALING_FIXED, finish=_name_scaling_type)
