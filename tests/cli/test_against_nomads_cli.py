@@ -1,6 +1,7 @@
 """Nomad's CLI and ours, side by side."""
 
 import contextlib
+import difflib
 import re
 import shlex
 from string import Template
@@ -77,4 +78,8 @@ def test_both_clis_answer_alike(chapter, request, tmp_path, monkeypatch):
     rows = CHAPTERS[chapter]
     theirs = list(play(rows, "yours", lambda *words, env: process(nomad.binary(), *words, env=env), env, tmp_path))
     ours = list(play(rows, "yourz", steppe, env, tmp_path))
-    assert [(mine, other) for mine, other in zip(ours, theirs, strict=True) if mine != other] == []
+    differences = [
+        "\n".join(difflib.unified_diff(other, mine, f"nomad {line}", f"steppe {line}", lineterm="", n=1))
+        for (line, mine), (_, other) in zip(ours, theirs, strict=True)
+    ]
+    assert not any(differences), "\n".join(filter(None, differences))

@@ -35,19 +35,21 @@ def status(call: Call) -> None:
     if call.formatted(alloc):
         return
     out = call.out
-    out.say(text.fields(_head(call, alloc)))
+    head = _head(call, alloc)
+    if call.flags.on("short"):
+        out.say(text.fields({name: head[name] for name in ("ID", "Name", "Created", "Modified")}))
+        out.section("Tasks", _task_lines(alloc))
+        return
+    out.say(text.fields(head))
     _show_addresses(call, alloc)
     if _has_checks(alloc):
         results = _from_client(call, alloc, "checks").values()
         spec = {"Service": "Service", "Task": "Task", "Name": "Check", "Mode": "Mode", "Status": "Status"}
         rows = [{**each, "Task": each.get("Task") or "(group)"} for each in results]
         out.section("Nomad Service Checks:", tables.columns(spec, rows) if rows else "")
-    if call.flags.on("short"):
-        out.section("Tasks", _task_lines(alloc))
-    else:
-        usage = _from_client(call, alloc, "stats").get("Tasks") or {}
-        for task in _tasks(alloc):
-            _show_task(call, alloc, task, (usage.get(task["Name"]) or {}).get("ResourceUsage") or {})
+    usage = _from_client(call, alloc, "stats").get("Tasks") or {}
+    for task in _tasks(alloc):
+        _show_task(call, alloc, task, (usage.get(task["Name"]) or {}).get("ResourceUsage") or {})
     if call.verbose and (metrics := alloc.get("Metrics")):
         out.section(
             "Placement Metrics", "\n".join(filter(None, [placement.bullets(metrics), placement.scores(metrics)]))

@@ -66,7 +66,8 @@ def peers(call: Call) -> None:
 @command("", *FORMATS, doing="querying agent info")
 def agent_info(call: Call) -> None:
     own = call.api.get("/v1/agent/self")
-    if call.formatted(own):
+    # In Nomad's templates, the parts of this one reply begin with a capital.
+    if call.formatted({part.title(): value for part, value in own.items()} | own if "t" in call.flags else own):
         return
     for part, stats in sorted((own.get("stats") or {}).items()):
         call.out.say("\n".join([part, *(f"  {name} = {value}" for name, value in sorted(stats.items()))]))

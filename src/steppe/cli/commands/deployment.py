@@ -1,6 +1,6 @@
 """Commands that show and steer deployments."""
 
-from steppe.cli import lookup, monitor, tables
+from steppe.cli import lookup, monitor, tables, text
 from steppe.cli.command import DETACH, FILTER, FORMATS, UI, VERBOSE, Call, command
 from steppe.cli.flags import duration, option, switch
 from steppe.errors import NotFound
@@ -44,7 +44,7 @@ def status(call: Call) -> int:
     found = lookup.deployment(call, call.args[0])
     call.open_ui(f"jobs/{segment(found['JobID'])}/deployments")
     if call.flags.on("monitor"):
-        call.out.step(f'Monitoring deployment "{call.short(found["ID"])}"')
+        call.out.say(f'{text.now()}: Monitoring deployment "{call.short(found["ID"])}"')
         return monitor.follow_deployment(call, found["ID"], _scope(found))
     if not call.formatted(found):
         call.out.say(tables.deployment(call, found))

@@ -1,7 +1,5 @@
 """`job status`."""
 
-import contextlib
-
 from steppe.cli import lookup, placement, tables, text
 from steppe.cli.command import FORMATS, UI, VERBOSE, Call, command
 from steppe.cli.commands.job_why import replica_title
@@ -145,10 +143,12 @@ def _placement_failure(evaluations: list[Document]) -> str:
 
 
 def _waiting(call: Call, ref: JobRef) -> str:
-    replicas = []
-    with contextlib.suppress(ApiError):  # Nomad has no such route, and the rest of the status is still of use.
-        replicas = call.api.get(f"{ref.path}/why", ref.scope).get("Replicas") or []
-    replicas = [replica for replica in replicas if replica.get("WaitsFor")]
+    try:
+        answer = call.api.find(f"{ref.path}/why", ref.scope) or {}  # Nomad has no such route.
+    except ApiError as error:
+        call.out.warn(f"Couldn't find out what replicas wait for: {error}")
+        return ""
+    replicas = [replica for replica in answer.get("Replicas") or () if replica.get("WaitsFor")]
     shown = replicas if call.verbose else replicas[:MAX_WAITING_SHOWN]
     lines = []
     for replica in shown:

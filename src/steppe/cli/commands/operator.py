@@ -126,7 +126,7 @@ def remove_key(call: Call) -> None:
 
 
 def _piped_body() -> bytes:
-    mode = os.fstat(sys.stdin.fileno()).st_mode
+    mode = os.fstat(0).st_mode if sys.stdin else 0
     return files.read_bytes("-") if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else b""
 
 

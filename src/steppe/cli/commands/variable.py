@@ -56,6 +56,7 @@ def _show(call: Call, output: str, variable: Document) -> None:
         call.print_template(call.flags.text("template"), variable)
     elif output == "json":
         ordered = {name: variable[name] for name in _FIELD_ORDER if variable.get(name) is not None}
+        ordered["Items"] = dict(sorted((variable.get("Items") or {}).items()))
         call.out.say(json.dumps(ordered, indent=2, ensure_ascii=False))
     elif output == "hcl":
         call.out.say(_as_hcl(variable))
@@ -192,7 +193,7 @@ def put(call: Call) -> None:
         written = call.api.put(route(variable["Path"]), request, query)
     except ApiError as error:
         raise _conflict(error, index or 0, " or -force") from None
-    if output == "none" and "out" not in call.flags:
+    if output == "none":
         verb = "Created" if written["CreateIndex"] == written["ModifyIndex"] else "Updated"
         call.out.say(f'{verb} variable "{written["Path"]}" with modify index {written["ModifyIndex"]}')
     _show(call, output, written)

@@ -64,8 +64,9 @@ def create(call: Call) -> None:
             call.out.say(f"Created external volume {made['ExternalID']} with ID {made['ID']}")
         return
     made = reply["Volume"]
-    call.out.say(f"==> Created host volume {made['Name']} with ID {made['ID']}")
-    if not call.flags.on("detach"):
+    waits = not call.flags.on("detach")
+    call.out.say("==> " * waits + f"Created host volume {made['Name']} with ID {made['ID']}")
+    if waits:
         _await_ready(call, made)
 
 
