@@ -12,7 +12,8 @@ from steppe.api.bodies import MAX_BODY_BYTES, decode_body
 from steppe.api.call import Call
 from steppe.api.host import Host
 from steppe.api.table import Route
-from steppe.errors import Invalid, NotFound, SteppeError, TooLarge
+from steppe.errors import Invalid, NotFound, PermissionDenied, SteppeError, TooLarge
+from steppe.specs.agent_config import AgentConfig
 
 log = logging.getLogger(__name__)
 
@@ -45,25 +46,30 @@ class _Dispatcher:
 
     def responder(self, route: Route) -> Responder:
         async def respond(request: web.Request) -> web.StreamResponse:
-            call = None
-            try:
-                call = Call(self._host, request, route.permission)
-                return await self._serve(route, call)
-            except SteppeError as error:
-                failure = error
-            except ConnectionError as error:
-                failure = Invalid(f"the connection broke: {error}")
-            except Exception:
-                log.exception("%s %s failed", request.method, route.path)
-                failure = SteppeError("internal error; the agent's log has the details")
-            if call is None or call.stream is None:
-                return error_reply(failure)
-            log.debug("%s %s broke off: %s", request.method, route.path, failure)
-            if request.transport is not None:
-                request.transport.close()  # With no last chunk, so that half an answer never passes for a whole one.
-            return call.stream
+            reply = await self._respond(route, request)
+            self._host.replies[request.method, route.path, reply.status] += 1
+            return reply
 
         return respond
+
+    async def _respond(self, route: Route, request: web.Request) -> web.StreamResponse:
+        call = None
+        try:
+            call = Call(self._host, request, route.permission)
+            return await self._serve(route, call)
+        except SteppeError as error:
+            failure = error
+        except ConnectionError as error:
+            failure = Invalid(f"the connection broke: {error}")
+        except Exception:
+            log.exception("%s %s failed", request.method, route.path)
+            failure = SteppeError("internal error; the agent's log has the details")
+        if call is None or call.stream is None:
+            return error_reply(failure)
+        log.debug("%s %s broke off: %s", request.method, route.path, failure)
+        if request.transport is not None:
+            request.transport.close()  # With no last chunk, so that half an answer never passes for a whole one.
+        return call.stream
 
     async def finish_writes(self, _: web.Application) -> None:
         if self._writes:
@@ -71,11 +77,12 @@ class _Dispatcher:
 
     async def _serve(self, route: Route, call: Call) -> web.StreamResponse:
         _check_address(call)
+        check_origin(call.request, self._host.config)
         call.check_route()
         if route.body is None:
             work = route.handler(call)
         else:
-            work = route.handler(call, decode_body(await _read_body(call.request), route.body))
+            work = route.handler(call, decode_body(await read_body(call.request), route.body))
         answer = await (self._shielded(work) if route.writes else work)
         if isinstance(answer, web.StreamResponse):
             call.check_authorised()
@@ -99,7 +106,17 @@ def _check_address(call: Call) -> None:
             raise Invalid(f"No path to region {region!r}: this cluster's only region is {call.host.config.region!r}")
 
 
-async def _read_body(request: web.Request) -> bytes:
+def check_origin(request: web.Request, config: AgentConfig) -> None:
+    """A browser sends a page's writes and websockets to any address, but it says which site the page came from."""
+    origin = request.headers.get("Origin")
+    if origin is None or (request.method == "GET" and "Upgrade" not in request.headers):
+        return
+    allowed = config.http_api_response_headers.get("Access-Control-Allow-Origin")
+    if origin.partition("://")[2] != request.headers.get("Host") and origin != allowed:
+        raise PermissionDenied(f"Permission denied: a page from {origin[:200]} may not change this cluster")
+
+
+async def read_body(request: web.Request) -> bytes:
     too_large = f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise TooLarge(too_large)

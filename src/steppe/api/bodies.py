@@ -8,20 +8,16 @@ import msgspec
 from msgspec import inspect
 
 from steppe.errors import Invalid
+from steppe.model.job.block import nomad_name
 
 MAX_BODY_BYTES: Final = 16 << 20
 MAX_NESTING: Final = 32
 INT64: Final = range(-(2**63), 2**63)
 
-_INITIALISMS: Final = {"id": "ID", "ids": "IDs", "hcl": "HCL", "ttl": "TTL", "csi": "CSI", "acl": "ACL", "fs": "FS"}
 Tidy = Callable[[Any], Any]
 
 
-def _go_name(field: str) -> str:
-    return "".join(_INITIALISMS.get(word) or word.capitalize() for word in field.removesuffix("_ns").split("_"))
-
-
-class Body(msgspec.Struct, frozen=True, rename=_go_name):
+class Body(msgspec.Struct, frozen=True, rename=nomad_name):
     """The field `job_id` is the key `JobID`, and `deadline_ns` is `Deadline`. A field with no default is required."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,23 @@ from steppe.api.permissions import Authoriser, OpenAccess
 from steppe.specs.agent_config import AgentConfig
 
 if TYPE_CHECKING:
+    from steppe.api.events import EventLog
+    from steppe.api.table import Route
+    from steppe.client.client import Client
     from steppe.server.server import Server
 
 
 @dataclass
 class Host:
+    """The agent fills in each part once it has started."""
+
     config: AgentConfig
     server: Server | None = None
+    client: Client | None = None
+    events: EventLog | None = None
     authoriser: Authoriser = field(default_factory=OpenAccess)
+    routes: list[Route] = field(default_factory=list)
+    http_address: str = ""
+    rpc_address: str = ""
+    dev: bool = False
+    replies: Counter[tuple[str, str, int]] = field(default_factory=Counter)  # By method, route and status.

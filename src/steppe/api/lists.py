@@ -75,6 +75,14 @@ async def list_rows(call: Call, listing: Listing[R], rows: Callable[[View], Iter
     return await _finish(call, body)
 
 
+async def matching_rows(call: Call, listing: Listing[R], rows: Callable[[View], Iterable[R]], text: str) -> list[R]:
+    """The rows that a list with the filter `text` would hold, in no order."""
+    matches, document = compile_filter(text) if text else None, listing.filter_on or listing.show
+    view, found = await call.read(lambda view: (View(view.index, view.maps), rows(view)))
+    batches = _select(call, listing, found, Pacer(call.server.sources))
+    return [row async for batch in batches for row in batch if matches is None or matches(document(view, row))]
+
+
 def page_start(call: Call) -> str:
     return unquote(call.text("next_token"))
 

@@ -1,0 +1,206 @@
+"""One process: a server, a client or both, and the HTTP API. Parts stop in the reverse of the order they started in.
+
+Each role's modules are imported only when it starts, so that a client carries no scheduler.
+"""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from steppe.agent import addresses, collector
+from steppe.agent.logs import configure_logging
+from steppe.agent.systemd import Notifier
+from steppe.api.agent_log import MONITOR, send_log
+from steppe.api.app import make_app
+from steppe.api.host import Host
+from steppe.api.table import load_routes
+from steppe.errors import SteppeError, Unavailable
+from steppe.model.record import replace
+from steppe.specs.agent_config import AgentConfig
+from steppe.version import VERSION
+
+log = logging.getLogger(__name__)
+
+CLIENT_ROUTES = ("agent", "metrics")  # A client answers these itself, and forwards the rest.
+RELOADABLE = (
+    "log_level",
+    "log_json",
+    "log_file",
+    "log_rotate_bytes",
+    "log_rotate_duration_ns",
+    "log_rotate_max_files",
+    "http_api_response_headers",
+)
+HTTP_BACKLOG = 4096
+
+
+class Agent:
+    def __init__(self, config: AgentConfig, read_config: Callable[[], AgentConfig], dev: bool = False) -> None:
+        self.host = Host(config, dev=dev)
+        self._read_config = read_config
+        self._http, self._rpc = addresses.http_endpoint(config), addresses.rpc_endpoint(config)
+        self._own_server: list[str] = []
+        self._notifier = Notifier()
+        self._parts = contextlib.AsyncExitStack()
+        self._main: asyncio.Task[Any] | None = None
+        self._stopping = False
+        self._exit_code = 0
+
+    async def run(self) -> int:
+        loop, self._main = asyncio.get_running_loop(), asyncio.current_task()
+        loop.add_signal_handler(signal.SIGINT, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGHUP, self.reload)
+        async with self._parts:
+            try:
+                await self._start()
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                if self._main is not None:
+                    self._main.uncancel()
+            finally:
+                self._stopping = True
+                self._notifier.stopping()
+        log.info("stopped")
+        return self._exit_code
+
+    def reload(self) -> None:
+        """Files with a mistake in them change nothing."""
+        self._notifier.reloading()
+        try:
+            self._apply(self._read_config())
+        except SteppeError as error:
+            log.error("the settings were not reloaded: %s", error)
+        self._notifier.ready()
+
+    def _apply(self, wanted: AgentConfig) -> None:
+        configure_logging(wanted)
+        config = replace(self.host.config, **{name: getattr(wanted, name) for name in RELOADABLE})
+        if self.host.client is not None:
+            self.host.client.link.add_servers(wanted.client.servers)
+            config = replace(config, client=replace(config.client, servers=wanted.client.servers))
+        self.host.config = config
+        log.info("reloaded the settings")
+        if waiting := [name for name in config.__struct_fields__ if getattr(config, name) != getattr(wanted, name)]:
+            log.warning("changes to these settings take effect at the next start: %s", ", ".join(waiting))
+
+    async def _start(self) -> None:
+        config = self.host.config
+        collector.pause_collector()
+        if config.server.enabled:
+            await self._start_server()
+        await self._start_http()
+        if config.client.enabled:
+            await self._start_client()
+        self._keep_running("memory collector", collector.tend_collector())
+        if not addresses.is_guarded(config) and (self._http.exposed or (config.server.enabled and self._rpc.exposed)):
+            log.warning(
+                "THIS AGENT IS OPEN TO THE NETWORK: it listens beyond loopback with neither ACLs nor mutual TLS, "
+                "so whoever reaches it can run any program on the fleet"
+            )
+        roles = [name for name, role in (("server", config.server), ("client", config.client)) if role.enabled]
+        log.info(
+            "Steppe %s started as %s; the API is at http://%s", VERSION, " and ".join(roles), self.host.http_address
+        )
+        self._notifier.ready()
+
+    async def _start_server(self) -> None:
+        from steppe.api.events import EventLog
+        from steppe.journal.memory import MemoryJournal
+        from steppe.journal.sqlite import SqliteJournal
+        from steppe.server.server import Server
+        from steppe.state.invariants import check_transaction
+
+        config = self.host.config
+        folder = Path(config.server.data_dir or Path(config.data_dir, "server"))
+        journal = MemoryJournal() if self.host.dev else SqliteJournal(folder / "state.db")
+        self._parts.push_async_callback(journal.close)
+        check = check_transaction if os.environ.get("STEPPE_CHECK_INVARIANTS") == "1" else None
+        server = Server(config, journal, check=check)
+        await server.open()
+        if config.server.enable_event_broker:
+            self.host.events = EventLog(config.server.event_buffer_size)
+            self._parts.enter_context(server.store.on_durable(self.host.events.add))
+        self._keep_running("server", server.run())
+        await server.ready()
+        self._parts.push_async_callback(server.clients.close)
+        port = self._rpc.port
+        for host in self._rpc.hosts:
+            port = await server.clients.listen(host, port)
+        self._own_server = [self._rpc.local_address(port)]
+        self.host.server, self.host.rpc_address = server, self._rpc.public_address(port)
+
+    async def _start_http(self) -> None:
+        server, fallback = self.host.server, None
+        if server is None:
+            from steppe.api.forward import Forwarder
+
+            fallback = await self._parts.enter_async_context(Forwarder(self.host))
+        self.host.routes = load_routes(CLIENT_ROUTES if server is None else None)
+        app = make_app(self.host, self.host.routes, fallback and fallback.forward)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        self._parts.push_async_callback(runner.cleanup)
+        port = self._http.port
+        for host in self._http.hosts:
+            try:
+                await web.TCPSite(runner, host, port, backlog=HTTP_BACKLOG).start()
+            except OSError as error:
+                cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+                raise Unavailable(
+                    f"cannot listen for HTTP on {addresses.join(host, port)}: {cause}. "
+                    "Stop what is using it, or change `ports.http` or `bind_addr`."
+                ) from None
+            port = runner.addresses[0][1]
+        self.host.http_address = self._http.public_address(port)
+        if server is not None:
+            server.clients.http_protocol = runner.server
+
+    async def _start_client(self) -> None:
+        from steppe.client.client import Client
+
+        client = Client(self.host.config, self._own_server)
+        await client.open()
+        client.link.handle_stream(MONITOR, send_log)
+        self._keep_running("client", client.run())
+        if self.host.dev:
+            self._parts.push_async_callback(client.stop_all)
+        self.host.client = client
+
+    def _keep_running(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """If the part ends by itself, the whole agent stops, so that a service manager starts it afresh."""
+        task = asyncio.create_task(work, name=name)
+        task.add_done_callback(self._on_part_ended)
+        self._parts.push_async_callback(functools.partial(_cancel, task))
+
+    def _on_part_ended(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is not None or not self._stopping:
+            log.critical("the %s failed: %s", task.get_name(), error or "it ended", exc_info=error)
+            self._exit_code = 1
+            self._stop()
+
+    def _on_stop_signal(self) -> None:
+        if self._stopping:
+            log.warning("told to stop again; leaving at once")
+            os._exit(1)
+        log.info("stopping")
+        self._stop()
+
+    def _stop(self) -> None:
+        if not self._stopping and self._main is not None:
+            self._stopping = True
+            self._main.cancel()
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,61 @@
+"""Where the agent's log goes."""
+
+import glob
+import logging
+import logging.handlers
+import os
+import sys
+import time
+from pathlib import Path
+
+from steppe.api.agent_log import LogFormat, add_handler, parse_level, remove_handler
+from steppe.errors import Unavailable
+from steppe.model.record import SECOND_NS
+from steppe.specs.agent_config import AgentConfig
+
+_installed: list[logging.Handler] = []
+
+
+def configure_logging(config: AgentConfig) -> None:
+    """A second call replaces the first one's settings, and opens the log file again."""
+    level = parse_level(config.log_level)
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
+    if config.log_file:
+        try:
+            handlers.append(_RotatingFile(config))
+        except OSError as error:
+            raise Unavailable(f"cannot write the log file {config.log_file}: {error.strerror}") from None
+    while _installed:
+        remove_handler(_installed.pop())
+    for handler in handlers:
+        handler.setLevel(level)
+        handler.setFormatter(LogFormat(config.log_json))
+        add_handler(handler)
+    _installed.extend(handlers)
+    logging.captureWarnings(True)
+
+
+class _RotatingFile(logging.handlers.BaseRotatingHandler):
+    """`steppe.log` becomes `steppe-TIME.log` when it is too large or too old."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        path = Path(config.log_file)
+        self._path = path / "steppe.log" if config.log_file.endswith("/") or path.is_dir() else path
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        super().__init__(self._path, "a", encoding="utf-8", errors="backslashreplace")
+        self._config, self._opened_ns = config, time.time_ns()
+
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        most_bytes, longest_ns = self._config.log_rotate_bytes, self._config.log_rotate_duration_ns
+        size = self.stream.tell() if self.stream else 0
+        return size > 0 and (0 < most_bytes <= size or 0 < longest_ns <= record.created * SECOND_NS - self._opened_ns)
+
+    def doRollover(self) -> None:
+        path, self._opened_ns = self._path, time.time_ns()
+        self.rotate(str(path), str(path.with_name(f"{path.stem}-{self._opened_ns}{path.suffix}")))
+        if (previous := self.setStream(self._open())) is not None:
+            previous.close()
+        if (keep := self._config.log_rotate_max_files) != 0:
+            rotated = sorted(path.parent.glob(f"{glob.escape(path.stem)}-{'[0-9]' * 19}{glob.escape(path.suffix)}"))
+            for old in rotated[:-keep] if keep > 0 else rotated:
+                os.unlink(old)

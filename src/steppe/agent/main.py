@@ -1,0 +1,82 @@
+"""Runs an agent, from its files to its exit code."""
+
+import contextlib
+import functools
+import logging
+import os
+import resource
+import socket
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from steppe.agent.agent import Agent
+from steppe.agent.data_dir import lock_data_dir
+from steppe.agent.logs import configure_logging
+from steppe.errors import Invalid
+from steppe.model.record import replace
+from steppe.specs.agent_config import AgentConfig
+from steppe.specs.agent_files import load_agent_config
+
+log = logging.getLogger(__name__)
+
+# Settings that an agent must not seem to honour.
+_NOT_BUILT: dict[str, Callable[[AgentConfig], object]] = {
+    "acl.enabled": lambda config: config.acl.enabled,
+    "tls": lambda config: config.tls.http or config.tls.rpc,
+    "audit.enabled": lambda config: config.audit.enabled,
+    "dns.enabled": lambda config: config.dns.enabled,
+    "server.etcd": lambda config: config.server.etcd,
+    "server.snapshots": lambda config: config.server.snapshots,
+}
+
+
+def run_agent(config_paths: Sequence[str], overrides: dict[str, Any], dev: bool) -> int:
+    """Returns once the agent is told to stop. Raises `SteppeError` if it cannot start."""
+    with contextlib.ExitStack() as stack:
+        base = _dev_settings(stack) if dev else {}
+        load = functools.partial(_load, config_paths, overrides, base)
+        config, warnings = load()
+        configure_logging(config)
+        for warning in warnings:
+            log.warning("%s", warning)
+        stack.enter_context(lock_data_dir(Path(config.data_dir)))
+        if config.server.enabled:
+            _allow_many_connections()
+        return uvloop.run(Agent(config, lambda: load()[0], dev).run())
+
+
+def _load(paths: Sequence[str], overrides: dict[str, Any], base: dict[str, Any]) -> tuple[AgentConfig, list[str]]:
+    config, warnings = load_agent_config(paths, overrides, base=base)
+    if not (config.server.enabled or config.client.enabled):
+        raise Invalid("the agent has no role: enable `server` or `client` in its files, or try `steppe agent -dev`")
+    if not config.data_dir:
+        raise Invalid("the agent has no data directory: set `data_dir`, or pass -data-dir")
+    for name, is_set in _NOT_BUILT.items():
+        if is_set(config):
+            raise Invalid(f"the setting `{name}` is not supported by this version of Steppe; remove it")
+    if config.server.enabled and config.server.bootstrap_expect > 1 and config.server.etcd is None:
+        raise Invalid("`bootstrap_expect` is above 1, but several servers need `server.etcd` to share their state")
+    name = config.name or socket.gethostname()
+    return replace(config, name=name, data_dir=os.path.abspath(config.data_dir)), warnings
+
+
+def _dev_settings(stack: contextlib.ExitStack) -> dict[str, Any]:
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="steppe-dev-", ignore_cleanup_errors=True))
+    os.chmod(folder, 0o711)  # Tasks that run as another user must reach their own folders.
+    return {
+        "data_dir": folder,
+        "server": {"enabled": True},
+        "client": {"enabled": True, "network_interface": "lo"},
+        "telemetry": {"prometheus_metrics": True},
+        "plugin": {"raw_exec": {"config": {"enabled": True}}},
+    }
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

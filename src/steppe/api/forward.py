@@ -1,0 +1,121 @@
+"""An agent that is only a client passes requests on to a server, over the connection that it already has."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any, Final, Self
+
+import aiohttp
+from aiohttp import web
+from aiohttp.client_proto import ResponseHandler
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from steppe.api.app import error_reply, read_body
+from steppe.api.host import Host
+from steppe.errors import SteppeError, Unavailable
+
+_PER_HOP: Final = frozenset(
+    {"connection", "content-length", "content-encoding", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
+)
+AnySocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+class Forwarder:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._session = aiohttp.ClientSession(
+            connector=_TunnelConnector(host),
+            timeout=aiohttp.ClientTimeout(),  # Streams and blocking queries last as long as their caller stays.
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def forward(self, request: web.Request) -> web.StreamResponse:
+        try:
+            if request.headers.get("Upgrade", "").lower() == "websocket":
+                return await self._relay_socket(request)
+            return await self._relay(request)
+        except SteppeError as error:
+            return error_reply(error)
+        except aiohttp.WSServerHandshakeError as error:
+            return web.Response(status=error.status, text=f"the server refused the websocket: {error.message}")
+        except aiohttp.ClientError:
+            return error_reply(Unavailable("no servers: this client cannot reach a server; check `client.servers`"))
+
+    def _url(self, request: web.Request) -> URL:
+        url, client = URL(f"http://server{request.rel_url.raw_path_qs}", encoded=True), self._host.client
+        if client is not None and request.path.startswith("/v1/client/") and not request.query.get("node_id"):
+            return url.update_query(node_id=client.node.id)
+        return url
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        body = await read_body(request) or None
+        headers = _passed_on(request.headers)
+        async with self._session.request(
+            request.method, self._url(request), headers=headers, data=body, allow_redirects=False
+        ) as answer:
+            reply = web.StreamResponse(status=answer.status, headers=_passed_on(answer.headers))
+            await reply.prepare(request)
+            try:
+                async for data in answer.content.iter_any():
+                    await reply.write(data)
+            except (aiohttp.ClientError, ConnectionError):
+                if request.transport is not None:
+                    request.transport.close()
+            return reply
+
+    async def _relay_socket(self, request: web.Request) -> web.StreamResponse:
+        async with self._session.ws_connect(self._url(request), headers=_passed_on(request.headers)) as far:
+            near = web.WebSocketResponse()
+            await near.prepare(request)
+            async with asyncio.TaskGroup() as pumps:
+                pumps.create_task(_pump(near, far))
+                pumps.create_task(_pump(far, near))
+            return near
+
+
+async def _pump(source: AnySocket, sink: AnySocket) -> None:
+    with contextlib.suppress(ConnectionError):
+        while (message := await source.receive()).type in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
+            await (sink.send_str if message.type is aiohttp.WSMsgType.TEXT else sink.send_bytes)(message.data)
+        if message.type is aiohttp.WSMsgType.CLOSE:
+            await sink.close(code=message.data or aiohttp.WSCloseCode.OK, message=(message.extra or "").encode())
+    if message.type is not aiohttp.WSMsgType.CLOSING:
+        await sink.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+
+
+def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return CIMultiDict(
+        (name, value)
+        for name, value in headers.items()
+        if name.lower() not in _PER_HOP and not name.lower().startswith("sec-websocket-")
+    )
+
+
+class _TunnelConnector(aiohttp.BaseConnector):
+    """Each connection is a tunnel to a server's API."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(limit=0)
+        self._agent = host
+        self._tunnels: set[asyncio.Task[None]] = set()
+
+    async def _create_connection(self, *_: Any, **__: Any) -> ResponseHandler:
+        ours, theirs = socket.socketpair()
+        tunnel = asyncio.create_task(self._carry(theirs))
+        self._tunnels.add(tunnel)
+        tunnel.add_done_callback(self._tunnels.discard)
+        return (await asyncio.get_running_loop().create_unix_connection(self._factory, sock=ours))[1]
+
+    async def _carry(self, end: socket.socket) -> None:
+        """Without a server the connection just closes, which fails the request on it."""
+        reader, writer = await asyncio.open_unix_connection(sock=end)
+        with contextlib.closing(writer), contextlib.suppress(SteppeError):
+            if self._agent.client is not None:
+                await self._agent.client.link.tunnel(reader, writer)

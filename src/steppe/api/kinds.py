@@ -1,0 +1,173 @@
+"""The kinds of rows that search finds, and those whose changes are events."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Final, Generic
+
+from steppe.api.lookups import READ_THEIR_JOBS, allocs_by_id, scaling_policies
+from steppe.api.permissions import NODE_READ, PLUGIN_LIST, Permission, Source, in_namespace, in_pool
+from steppe.api.views.allocs import alloc_document
+from steppe.api.views.deployments import deployment_document
+from steppe.api.views.evals import eval_document
+from steppe.api.views.jobs import job_document
+from steppe.api.views.nodes import node_document
+from steppe.api.views.tenancy import pool_document
+from steppe.model.alloc import Alloc
+from steppe.model.deployment import Deployment
+from steppe.model.node import Node
+from steppe.state.schema import Table, V
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, EVALS, JOBS, NAMESPACES, NODE_POOLS, NODES
+from steppe.state.volumes import CSI_VOLUMES, HOST_VOLUMES, NODES_BY_PLUGIN
+
+Found = tuple[str, str, str]  # Namespace or "", ID, and the name that a fuzzy search looks at.
+
+
+@dataclass(frozen=True)
+class Context:
+    """`rows` gets the prefix that is sought, and may use it to give fewer. Without `fuzzy`, only IDs are matched."""
+
+    permission: Permission
+    rows: Callable[[View, str], Iterable[Found]]
+    fuzzy: bool = True
+    names_by_id: bool = False  # A fuzzy match carries the ID in its scope, because the name is not unique.
+
+
+@dataclass(frozen=True)
+class Topic(Generic[V]):
+    """`event_type` gets the old row and the new one, and gives "" for a change that is no event."""
+
+    name: str
+    table: Table[Any, V]
+    permission: Permission
+    show: Callable[[View, V], object]
+    event_type: Callable[[V | None, V | None], str]
+    keys: Callable[[V], tuple[str, ...]]  # Its own first, then those of what it belongs to.
+    namespace: Callable[[V], str] = lambda _: ""
+    payload_name: str = ""  # If it is not the topic's.
+
+
+def _in_rows(*capabilities: str) -> Permission:
+    return in_namespace(*capabilities, source=Source.ROWS)
+
+
+CONTEXTS: Final[dict[str, Context]] = {
+    "jobs": Context(
+        _in_rows("list-jobs", "read-job"),
+        lambda view, _: ((job.namespace, job.id, job.name) for job in view.rows(JOBS)),
+        names_by_id=True,
+    ),
+    "allocs": Context(
+        READ_THEIR_JOBS,
+        lambda view, prefix: ((alloc.job.namespace, alloc.id, alloc.name) for alloc in allocs_by_id(view, prefix)),
+        names_by_id=True,
+    ),
+    "evals": Context(READ_THEIR_JOBS, lambda view, _: ((e.namespace, e.id, "") for e in view.rows(EVALS)), fuzzy=False),
+    "deployment": Context(
+        READ_THEIR_JOBS, lambda view, _: ((d.job.namespace, d.id, "") for d in view.rows(DEPLOYMENTS)), fuzzy=False
+    ),
+    "nodes": Context(NODE_READ, lambda view, _: (("", n.id, n.name) for n in view.rows(NODES)), names_by_id=True),
+    "node_pools": Context(
+        in_pool("read", Source.ROWS), lambda view, _: (("", pool.name, pool.name) for pool in view.rows(NODE_POOLS))
+    ),
+    "namespaces": Context(_in_rows(), lambda view, _: (("", n.name, n.name) for n in view.rows(NAMESPACES))),
+    "scaling_policy": Context(
+        _in_rows("list-scaling-policies", "read-job"),
+        lambda view, _: ((policy.target["Namespace"], policy.id, "") for policy in scaling_policies(view)),
+        fuzzy=False,
+    ),
+    "plugins": Context(PLUGIN_LIST, lambda view, _: (("", name, name) for name in view.groups(NODES_BY_PLUGIN))),
+    "volumes": Context(
+        _in_rows("csi-list-volume", "csi-read-volume", "list-jobs", "read-job"),
+        lambda view, _: ((volume.namespace, volume.id, "") for volume in view.rows(CSI_VOLUMES)),
+        fuzzy=False,
+    ),
+    "host_volumes": Context(
+        _in_rows("host-volume-read"),
+        lambda view, _: ((volume.namespace, volume.id, "") for volume in view.rows(HOST_VOLUMES)),
+        fuzzy=False,
+    ),
+}
+
+
+def written_or_deleted(written: str, deleted: str = "") -> Callable[[Any, Any], str]:
+    return lambda _, new: deleted if new is None else written
+
+
+def _alloc_event(old: Alloc | None, new: Alloc | None) -> str:
+    if new is None:
+        return ""
+    if old is None or (old.desired, old.job) != (new.desired, new.job):
+        return "PlanResult"
+    return "AllocationUpdateDesiredStatus" if old.migrate != new.migrate else "AllocationUpdated"
+
+
+def _deployment_event(old: Deployment | None, new: Deployment | None) -> str:
+    if new is None:
+        return ""
+    if old is None:
+        return "PlanResult"
+    if any(
+        group.promoted and name in old.groups and not old.groups[name].promoted for name, group in new.groups.items()
+    ):
+        return "DeploymentPromotion"
+    return "DeploymentStatusUpdate" if old.status is not new.status else "DeploymentAllocHealth"
+
+
+def _node_event(old: Node | None, new: Node | None) -> str:
+    if new is None:
+        return "NodeDeregistration"
+    if old is not None and old.drain != new.drain:
+        return "NodeDrain"
+    if old is not None and old.eligible != new.eligible:
+        return "NodeEligibility"
+    return "NodeStreamEvent" if old is not None and new.silent else "NodeRegistration"
+
+
+TOPICS: Final[tuple[Topic[Any], ...]] = (
+    Topic(
+        "Job",
+        JOBS,
+        READ_THEIR_JOBS,
+        job_document,
+        written_or_deleted("JobRegistered", "JobDeregistered"),
+        lambda job: (job.id,),
+        lambda job: job.namespace,
+    ),
+    Topic(
+        "Evaluation",
+        EVALS,
+        READ_THEIR_JOBS,
+        eval_document,
+        written_or_deleted("EvaluationUpdated"),
+        lambda evaluation: (evaluation.id, evaluation.job_id, evaluation.deployment_id),
+        lambda evaluation: evaluation.namespace,
+    ),
+    Topic(
+        "Deployment",
+        DEPLOYMENTS,
+        READ_THEIR_JOBS,
+        deployment_document,
+        _deployment_event,
+        lambda deployment: (deployment.id, deployment.job.id),
+        lambda deployment: deployment.job.namespace,
+    ),
+    Topic(
+        "Allocation",
+        ALLOCS,
+        READ_THEIR_JOBS,
+        lambda view, alloc: alloc_document(view, alloc, with_job=False),
+        _alloc_event,
+        lambda alloc: (alloc.id, alloc.job.id, alloc.deployment_id),
+        lambda alloc: alloc.job.namespace,
+    ),
+    Topic("Node", NODES, NODE_READ, node_document, _node_event, lambda node: (node.id,)),
+    Topic(
+        "NodePool",
+        NODE_POOLS,
+        in_pool("read", Source.ROWS),
+        pool_document,
+        written_or_deleted("NodePoolUpserted", "NodePoolDeleted"),
+        lambda pool: (pool.name,),
+    ),
+)

@@ -1,0 +1,61 @@
+"""The figures of `/v1/metrics`, under Nomad's names where Nomad has the same figure. They are taken when asked for."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from steppe.api.host import Host
+from steppe.model.evaluation import EvalStatus
+from steppe.model.job.job import JobStatus
+from steppe.state.queries import job_status, job_summary
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, EVALS, JOBS, NODES, OPEN_EVALS
+
+
+class Measure(NamedTuple):
+    name: str
+    value: float
+    labels: dict[str, str] = {}
+    counter: bool = False  # It only ever grows, from the agent's start.
+
+
+def agent_measures(host: Host) -> Iterator[Measure]:
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    yield Measure("nomad.runtime.sys_bytes", resident_pages * os.sysconf("SC_PAGE_SIZE"))
+    yield Measure("steppe.runtime.cpu_seconds", time.process_time(), counter=True)
+    for (method, route, status), count in list(host.replies.items()):
+        yield Measure("steppe.http.requests", count, {"method": method, "route": route, "code": str(status)}, True)
+    if (server := host.server) is not None:
+        yield Measure("nomad.raft.commitIndex", server.store.snapshot.index)
+        yield Measure("nomad.raft.appliedIndex", server.store.snapshot.index)
+        yield Measure("steppe.server.leader", int(server.is_leader))
+        yield Measure("steppe.store.parked_queries", server.store.watches.parked)
+        yield from _state_measures(server.store.snapshot)
+    if host.events is not None:
+        yield Measure("nomad.nomad.event_broker.subscriptions", len(host.events.subscriptions))
+
+
+def _state_measures(view: View) -> Iterator[Measure]:
+    for table in (JOBS, NODES, ALLOCS, EVALS):
+        yield Measure("steppe.store.rows", view.size(table), {"table": table.name})
+    nodes = Counter(node.status for node in view.rows(NODES))
+    yield from (Measure("steppe.nodes", count, {"status": status}) for status, count in nodes.items())
+    yield Measure("nomad.nomad.heartbeat.active", sum(not node.silent for node in view.rows(NODES)))
+    now_ns = time.time_ns()
+    evals = [evaluation for key in view.groups(OPEN_EVALS) for evaluation in view.find(OPEN_EVALS, key)]
+    pending = [evaluation for evaluation in evals if evaluation.status is EvalStatus.PENDING]
+    delayed = sum(evaluation.wait_until_ns > now_ns for evaluation in pending)
+    yield Measure("nomad.nomad.broker.total_ready", len(pending) - delayed)
+    yield Measure("nomad.nomad.broker.total_waiting", delayed)
+    yield Measure("nomad.nomad.blocked_evals.total_blocked", len(evals) - len(pending))
+    statuses = Counter[str]()
+    for job in view.rows(JOBS):
+        statuses[job_status(view, job)] += 1
+        for group, summary in job_summary(view, job).groups.items():
+            labels = {"namespace": job.namespace, "job": job.id, "task_group": group}
+            for field in summary.__struct_fields__:
+                yield Measure(f"nomad.nomad.job_summary.{field}", getattr(summary, field), labels)
+    yield from (Measure(f"nomad.nomad.job_status.{status}", statuses[status]) for status in JobStatus)

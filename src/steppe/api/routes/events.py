@@ -1,0 +1,115 @@
+"""The event stream."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any, Final
+
+import msgspec
+from aiohttp import web
+
+from steppe.api.call import ALL_NAMESPACES, Call, encode_json
+from steppe.api.events import Entry, Subscription
+from steppe.api.kinds import TOPICS, Topic
+from steppe.api.permissions import Scope, Source, in_namespace
+from steppe.api.table import Routes
+from steppe.api.views.common import Json
+from steppe.errors import Invalid, SteppeError
+from steppe.server.sources import Pacer
+
+ROUTES = Routes()
+HEARTBEAT_S: Final = 10
+WRITE_TIMEOUT_S: Final = 60
+EVERY: Final = "*"
+
+Wanted = dict[Topic[Any], set[str]]
+
+
+@ROUTES.get("/v1/event/stream", "Follow changes as they happen", in_namespace(source=Source.ROWS), "topic", "index")
+async def stream_events(call: Call) -> web.StreamResponse:
+    if call.host.events is None:
+        raise Invalid("the event stream is turned off by `server.enable_event_broker`")
+    wanted, first_index = _wanted(call), call.number("index")
+    with call.host.events.subscribe(first_index) as subscription:
+        stream = await call.open_stream()
+        await stream.write(b"{}\n")
+        try:
+            await _follow(call, stream, subscription, wanted, first_index)
+        except SteppeError as error:
+            await stream.write(encode_json({"Error": str(error)}) + b"\n")
+            raise
+    return stream
+
+
+async def _follow(
+    call: Call, stream: web.StreamResponse, subscription: Subscription, wanted: Wanted, first_index: int
+) -> None:
+    pacer, clock = Pacer(call.server.sources), asyncio.get_running_loop().time
+    due_s = clock() + HEARTBEAT_S
+    while True:
+        entry = await subscription.next(max(due_s - clock(), 0))
+        call.identify_again()
+        events = []
+        if entry is not None and entry[1].index >= first_index:
+            for event in _events(call, entry, wanted):
+                events.append(msgspec.Raw(encode_json(event)))
+                await pacer.breathe()
+        if events or clock() >= due_s:
+            line = encode_json({"Index": entry[1].index, "Events": events} if entry and events else {})
+            try:
+                async with asyncio.timeout(WRITE_TIMEOUT_S):
+                    await stream.write(line + b"\n")
+            except TimeoutError:
+                raise ConnectionError(f"the reader took nothing for {WRITE_TIMEOUT_S} s") from None
+            due_s = clock() + HEARTBEAT_S
+        await pacer.breathe()
+
+
+def _wanted(call: Call) -> Wanted:
+    """Each `topic` parameter is TOPIC or TOPIC:KEY. One that is named and may not be read is refused, not left out."""
+    wanted: Wanted = {}
+    for text in call.query.getall("topic", [EVERY]):
+        name, _, key = text.partition(":")
+        topics = [topic for topic in TOPICS if name in (EVERY, topic.name)]
+        if not topics:
+            raise Invalid(f"unknown topic {name[:40]!r}; use one of {', '.join(topic.name for topic in TOPICS)}")
+        for topic in topics:
+            permission = topic.permission
+            if name != EVERY and permission.source is Source.NONE:
+                call.require("", permission)
+            elif name != EVERY and permission.scope is Scope.NAMESPACE and call.namespace != ALL_NAMESPACES:
+                call.require(call.namespace, permission)
+            wanted.setdefault(topic, set()).add(key or EVERY)
+    return wanted
+
+
+def _events(call: Call, entry: Entry, wanted: Wanted) -> Iterator[Json]:
+    view, commit = entry
+    for topic, chosen in wanted.items():
+        for old, new in _net_changes(commit.of(topic.table)):
+            row = old if new is None else new
+            if row is None or not (event_type := topic.event_type(old, new)):
+                continue
+            keys, namespace = topic.keys(row), topic.namespace(row)
+            if EVERY not in chosen and chosen.isdisjoint(keys):
+                continue
+            if namespace and call.namespace not in (namespace, ALL_NAMESPACES):
+                continue
+            if call.may("" if topic.permission.source is Source.NONE else namespace or keys[0], topic.permission):
+                payload = {topic.payload_name or topic.name: topic.show(view, row)}
+                yield {
+                    "Topic": topic.name,
+                    "Type": event_type,
+                    "Key": keys[0],
+                    "Namespace": namespace,
+                    "FilterKeys": keys[1:] or None,
+                    "Index": commit.index,
+                    "Payload": payload | {"Deleted": True} if new is None else payload,
+                }
+
+
+def _net_changes(changes: list[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
+    """A row that was written twice in one transaction changed once."""
+    net: dict[object, tuple[Any, Any]] = {}
+    for key, old, new in changes:
+        net[key] = net[key][0] if key in net else old, new
+    return list(net.values())

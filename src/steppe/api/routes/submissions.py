@@ -1,0 +1,141 @@
+"""A job on its way in: parse, validate, plan and run."""
+
+import asyncio
+from typing import Any
+
+from msgspec import field
+
+from steppe.api.bodies import Body
+from steppe.api.call import ALL_NAMESPACES, Call
+from steppe.api.lookups import check_same
+from steppe.api.permissions import Source, in_namespace
+from steppe.api.receipts import is_privileged, receipt_document
+from steppe.api.table import Routes
+from steppe.api.views.common import Json
+from steppe.api.views.plans import plan_document
+from steppe.errors import Invalid
+from steppe.model.cluster import DEFAULT
+from steppe.model.history import Submission
+from steppe.model.job.job import Job
+from steppe.server.admission import read_job
+from steppe.server.jobs import register_job
+from steppe.specs.job.decode import decode_job
+from steppe.specs.job.encode import encode_job
+from steppe.specs.job.validate import validate_job
+from steppe.specs.jobspec.parse import parse_jobspec
+from steppe.state.queries import job_ref
+
+ROUTES = Routes()
+SUBMIT = in_namespace("submit-job", "register-job", source=Source.BODY)
+
+
+class ParseRequest(Body, frozen=True):
+    source: str = field(default="", name="JobHCL")
+    variables: str = ""
+    canonicalize: bool = False
+
+
+class JobRequest(Body, frozen=True):
+    job: dict[str, Any] | None = None
+    namespace: str = ""
+
+
+class PlanRequest(JobRequest, frozen=True):
+    diff: bool = False
+
+
+class JobText(Body, frozen=True):
+    source: str = ""
+    format: str = ""
+    variables: str = ""
+    variable_flags: dict[str, str] = {}
+
+
+class RegisterRequest(JobRequest, frozen=True):
+    submission: JobText | None = None
+    enforce_index: bool = False
+    job_modify_index: int = 0
+    preserve_counts: bool = False
+    preserve_resources: bool = False
+    eval_priority: int = 0
+
+
+@ROUTES.put("/v1/jobs/parse", "Turn a jobspec into JSON", in_namespace("parse-job", "submit-job"))
+async def parse(call: Call, body: ParseRequest) -> Json:
+    if not body.source:
+        raise Invalid("Job spec is empty: send it as JobHCL")
+    return await asyncio.to_thread(_parse, body)  # A jobspec may take a while, and heartbeats must go on.
+
+
+def _parse(body: ParseRequest) -> Json:
+    var_files = [("input.vars.hcl", body.variables)] if body.variables else []
+    document = parse_jobspec(body.source, filename="input.hcl", var_files=var_files, strict=False)
+    if not body.canonicalize:
+        return document
+    # These two have defaults that only the job's cluster and namespace know, so they stay unset until it is submitted.
+    unset = {"NodePool": document.get("NodePool") or "", "Priority": document.get("Priority") or 0}
+    return encode_job(decode_job(document)) | unset
+
+
+@ROUTES.put("/v1/validate/job", "Validate a job", in_namespace("read-job", source=Source.BODY))
+async def validate(call: Call, body: JobRequest) -> Json:
+    verdict = validate_job(_submitted(call, body))
+    return {
+        "DriverConfigValidated": True,
+        "ValidationErrors": verdict.errors or None,
+        "Error": verdict.error_text,
+        "Warnings": verdict.warning_text,
+    }
+
+
+@ROUTES.put(
+    "/v1/job/{job*}/plan", "Say what running a job would do", in_namespace("submit-job", "plan-job", source=Source.BODY)
+)
+async def plan(call: Call, body: PlanRequest) -> Json:
+    job = _submitted(call, body)
+    check_same("job ID", call.path("job"), job.id)
+    planned, stored = await call.server.plan_job(job)
+    document = plan_document(call.view, planned, stored, call.server.sources.now_ns(), with_diff=body.diff)
+    call.index = call.view.index
+    return document | {"Warnings": validate_job(job).warning_text, "Index": call.index}
+
+
+@ROUTES.put("/v1/jobs", "Run a job, or update it", SUBMIT)
+async def register(call: Call, body: RegisterRequest) -> Json:
+    return await _register(call, body, _submitted(call, body))
+
+
+@ROUTES.put("/v1/job/{job*}", "Run or update the job of this ID", SUBMIT)
+async def update(call: Call, body: RegisterRequest) -> Json:
+    job = _submitted(call, body)
+    check_same("job ID", call.path("job"), job.id)
+    return await _register(call, body, job)
+
+
+async def _register(call: Call, body: RegisterRequest, job: Job) -> Json:
+    text = body.submission
+    receipt = await call.write(
+        register_job,
+        job,
+        call.server.config,
+        check_index=body.job_modify_index if body.enforce_index else None,
+        submission=text and Submission(job_ref(job), text.source, text.format, text.variables, text.variable_flags),
+        preserve_counts=body.preserve_counts,
+        preserve_resources=body.preserve_resources,
+        eval_priority=body.eval_priority,
+        privileged=is_privileged(call),
+    )
+    return receipt_document(receipt)
+
+
+def _submitted(call: Call, body: JobRequest) -> Job:
+    """A namespace in the query or the request overrides the job's own."""
+    if body.job is None:
+        raise Invalid('Job must be specified: send {"Job": {...}}')
+    document, chosen = body.job, call.text("namespace") or body.namespace
+    if chosen and chosen != ALL_NAMESPACES:
+        document = {key: value for key, value in document.items() if key.lower() != "namespace"} | {"Namespace": chosen}
+    fallback = DEFAULT if call.namespace == ALL_NAMESPACES else call.namespace
+    job = read_job(call.view, document, call.server.config, fallback)
+    call.require(job.namespace)
+    return job
