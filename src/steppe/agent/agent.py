@@ -143,9 +143,9 @@ class Agent:
         if server is None:
             from steppe.api.forward import Forwarder
 
-            fallback = await self._parts.enter_async_context(Forwarder(self.host))
+            fallback = (await self._parts.enter_async_context(Forwarder(self.host))).forward
         self.host.routes = load_routes(CLIENT_ROUTES if server is None else None)
-        app = make_app(self.host, self.host.routes, fallback and fallback.forward)
+        app = make_app(self.host, self.host.routes, fallback)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         self._parts.push_async_callback(runner.cleanup)

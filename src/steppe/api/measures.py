@@ -11,8 +11,9 @@ from steppe.api.host import Host
 from steppe.model.evaluation import EvalStatus
 from steppe.model.job.job import JobStatus
 from steppe.state.queries import job_status, job_summary
+from steppe.state.schema import TABLES
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS, EVALS, JOBS, NODES, OPEN_EVALS
+from steppe.state.tables import JOBS, NODES, OPEN_EVALS
 
 
 class Measure(NamedTuple):
@@ -39,7 +40,7 @@ def agent_measures(host: Host) -> Iterator[Measure]:
 
 
 def _state_measures(view: View) -> Iterator[Measure]:
-    for table in (JOBS, NODES, ALLOCS, EVALS):
+    for table in TABLES.values():
         yield Measure("steppe.store.rows", view.size(table), {"table": table.name})
     nodes = Counter(node.status for node in view.rows(NODES))
     yield from (Measure("steppe.nodes", count, {"status": status}) for status, count in nodes.items())

@@ -31,7 +31,7 @@ class Source(StrEnum):
     ROWS = "rows"  # Each row has its own, and the rows that the caller may not see are left out.
 
 
-class Permission(Record):
+class Permission(Record, frozen=True):
     """Any one of the capabilities is enough. With none, any access to the subject is."""
 
     scope: Scope

@@ -109,7 +109,7 @@ async def list_evals(call: Call) -> web.StreamResponse:
 async def read_latest_deployment(call: Call) -> Json | None:
     def read(view: View) -> Json | None:
         job = view.get(JOBS, job_key(call))
-        deployment = job and latest_deployment(view, job)
+        deployment = None if job is None else latest_deployment(view, job)
         return None if deployment is None else deployment_document(view, deployment)
 
     return await call.read(read)

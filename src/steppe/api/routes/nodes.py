@@ -73,7 +73,7 @@ async def set_drain(call: Call, body: DrainRequest) -> Json:
     eval_ids = await call.write(
         nodes.set_drain,
         call.path("node"),
-        spec and Drain(0, spec.deadline_ns, spec.ignore_system_jobs),
+        None if spec is None else Drain(0, spec.deadline_ns, spec.ignore_system_jobs),
         mark_eligible=body.mark_eligible,
         meta=body.meta,
         accessor_id=call.caller.accessor_id,

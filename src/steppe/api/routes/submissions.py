@@ -113,13 +113,15 @@ async def update(call: Call, body: RegisterRequest) -> Json:
 
 
 async def _register(call: Call, body: RegisterRequest, job: Job) -> Json:
-    text = body.submission
+    submission = None
+    if (text := body.submission) is not None:
+        submission = Submission(job_ref(job), text.source, text.format, text.variables, text.variable_flags)
     receipt = await call.write(
         register_job,
         job,
         call.server.config,
         check_index=body.job_modify_index if body.enforce_index else None,
-        submission=text and Submission(job_ref(job), text.source, text.format, text.variables, text.variable_flags),
+        submission=submission,
         preserve_counts=body.preserve_counts,
         preserve_resources=body.preserve_resources,
         eval_priority=body.eval_priority,

@@ -110,7 +110,9 @@ async def _send_input(socket: web.WebSocketResponse, session: Session) -> None:
         if frame.stdin is not None or frame.tty_size is not None:
             stdin, size = frame.stdin or Stdin(), frame.tty_size
             with contextlib.suppress(SteppeError):  # The command has ended, and its output says how.
-                await session.send(ExecInput(stdin.data, stdin.close, size and (size.height, size.width)))
+                await session.send(
+                    ExecInput(stdin.data, stdin.close, None if size is None else (size.height, size.width))
+                )
 
 
 async def _send_output(session: Session, socket: web.WebSocketResponse) -> None:

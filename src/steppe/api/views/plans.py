@@ -60,10 +60,8 @@ def waiting_document(replica: Waiting) -> Json:
         "State": replica.state,
         "WaitsFor": replica.waits_for,
         "NodesConsidered": replica.nodes_considered,
-        "Requirements": [{"Requirement": rule.requirement, "Removed": rule.removed} for rule in replica.requirements],
-        "Nearest": [
-            {"NodeID": near.node_id, "NodeName": near.node_name, "Lacks": near.lacks} for near in replica.nearest
-        ],
+        "Requirements": [{"Requirement": rule.text, "Removed": rule.removed} for rule in replica.requirements],
+        "Nearest": [{"NodeID": near.node_id, "NodeName": near.name, "Lacks": near.lacks} for near in replica.nearest],
         "Remedy": replica.remedy,
     }
 
