@@ -104,9 +104,8 @@ class Docker:
         except StartError:
             raise
         except (SteppeError, OSError) as error:
-            raise StartError(
-                f"failed to start the container: {error}", recoverable=not isinstance(error, Invalid)
-            ) from None
+            hopeless = isinstance(error, Invalid) or "container process: exec: " in str(error)
+            raise StartError(f"failed to start the container: {error}", recoverable=not hopeless) from None
 
     async def find(self, launch_id: str) -> TaskHandle | None:
         while True:
@@ -312,6 +311,10 @@ class Docker:
         try:
             await self._engine.call("POST", f"/containers/{handle.container_id}/kill", query={"signal": signal})
         except (NotFound, Conflict):
+            raise Conflict("the task is not running") from None
+        except Unavailable:  # Podman's answer for a container that has ended.
+            if (await self._inspect(handle.container_id))["State"]["Running"]:
+                raise
             raise Conflict("the task is not running") from None
 
     async def _dispose_of(self, listed: Json) -> None:
