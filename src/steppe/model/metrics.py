@@ -1,9 +1,11 @@
 """What the scheduler saw while it placed, or failed to place."""
 
+from collections.abc import Mapping
+
 from steppe.model.record import Record
 
 
-class NodeScore(Record, array_like=True):
+class NodeScore(Record, frozen=True, array_like=True):
     """A term that is None took no part in the mean."""
 
     node_id: str
@@ -16,7 +18,7 @@ class NodeScore(Record, array_like=True):
     preemption: float | None = None
 
 
-class Metrics(Record):
+class Metrics(Record, frozen=True):
     """Siblings share one. Counts are pairs of a name and a number, so that it can be hashed."""
 
     node_pool: str = ""
@@ -30,3 +32,8 @@ class Metrics(Record):
     class_exhausted: tuple[tuple[str, int], ...] = ()
     dimension_exhausted: tuple[tuple[str, int], ...] = ()
     coalesced_failures: int = 0
+
+
+def pairs(counts: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
+    """Counts in the form that `Metrics` holds: sorted, and without zeros."""
+    return tuple(sorted(pair for pair in counts.items() if pair[1]))

@@ -1,0 +1,105 @@
+"""Why each replica of a job that is not running is not."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import count
+
+from steppe.model.alloc import Alloc, ClientStatus, JobKey
+from steppe.model.record import Record, replace
+from steppe.scheduler.diagnosis import NearNode, Requirement, diagnose
+from steppe.scheduler.fleet import Fleet
+from steppe.scheduler.intent import Ask
+from steppe.scheduler.placer import Placer
+from steppe.scheduler.schedule import Planner, Steps, on_a_still_fleet
+from steppe.state.snapshot import View
+from steppe.state.tables import NODES
+
+_DIAGNOSES = 50  # For each group. Further replicas are counted with the last one.
+
+
+class Waiting(Record, frozen=True):
+    """`count` replicas that wait for the same thing. `name` and `index` are those of the first."""
+
+    name: str
+    group: str
+    index: int
+    count: int
+    state: str
+    waits_for: str
+    nodes_considered: int = 0
+    requirements: tuple[Requirement, ...] = ()
+    nearest: tuple[NearNode, ...] = ()
+    remedy: str = ""
+
+
+def explain(fleet: Fleet, view: View, job_key: JobKey, now_ns: int) -> Steps[list[Waiting]]:
+    """Plans the job as an evaluation would, and looks into whatever that leaves waiting."""
+    return on_a_still_fleet(fleet, _Explainer(fleet, view, job_key, now_ns).explain())
+
+
+class _Explainer(Planner):
+    def __init__(self, fleet: Fleet, view: View, job_key: JobKey, now_ns: int) -> None:
+        serials = count()
+        super().__init__(fleet, view, job_key, "", now_ns, lambda: f"unmade-{next(serials)}")
+        self._blocked: dict[Hashable, Waiting] = {}
+        self._diagnoses = Counter[str]()
+        self._last: dict[str, Hashable] = {}
+
+    def explain(self) -> Steps[list[Waiting]]:
+        starting = [a for allocs in self.ledger.peers.values() for a in allocs.values()]
+        yield from self.run()
+        alike: dict[Hashable, Waiting] = {}
+        for waiting in (*self._blocked.values(), *self._held(), *self._due(), *self._starting(starting)):
+            first = alike.get(key := (waiting.group, waiting.state, waiting.waits_for))
+            alike[key] = waiting if first is None else replace(first, count=first.count + waiting.count)
+        return sorted(alike.values(), key=lambda waiting: (waiting.group, waiting.index, waiting.waits_for))
+
+    def note_failure(self, placer: Placer, ask: Ask) -> Steps[None]:
+        yield from super().note_failure(placer, ask)
+        volumes = None if placer.needs is None else placer.needs.key
+        key: Hashable = ask.job.version, ask.group, ask.node_id, volumes, ask.replaces is None
+        if key not in self._blocked and self._diagnoses[ask.group] >= _DIAGNOSES:
+            key = self._last[ask.group]
+        if (first := self._blocked.get(key)) is not None:
+            self._blocked[key] = replace(first, count=first.count + 1)
+            return
+        self._diagnoses[ask.group] += 1
+        self._last[ask.group] = key
+        found = diagnose(placer, ask, (yield from self.refusals(placer, ask)))
+        sentence = found.sentence if ask.replaces is None else f"its old version runs on, since {found.sentence}"
+        self._blocked[key] = replace(
+            self._waiting(ask.group, ask.index, "blocked", sentence, found.remedy),
+            nodes_considered=found.nodes_considered,
+            requirements=found.requirements,
+            nearest=found.nearest,
+        )
+        yield
+
+    def _held(self) -> Iterator[Waiting]:
+        for held in self.intent.held:
+            yield self._waiting(held.group, held.index, held.state, held.reason, held.remedy)
+
+    def _due(self) -> Iterator[Waiting]:
+        for placement in self.placements:
+            if placement.replaces is None:
+                alloc, remedy = placement.alloc, f"`steppe job eval {self.job_key[1]}` starts one now"
+                yield self._waiting(alloc.group, alloc.index, "queued", "it has a place at the next evaluation", remedy)
+
+    def _starting(self, allocs: list[Alloc]) -> Iterator[Waiting]:
+        for alloc in allocs:
+            if alloc.status is ClientStatus.PENDING and alloc.id not in self.ledger.released:
+                node = self.view.get(NODES, alloc.node_id)
+                where = f"it is placed on node {(node and node.name) or alloc.node_id[:8]}"
+                remedy = f"`steppe alloc status {alloc.id[:8]}` shows its events"
+                yield self._waiting(alloc.group, alloc.index, "pending", f"{where}, {_progress(alloc)}", remedy)
+
+    def _waiting(self, group: str, index: int, state: str, waits_for: str, remedy: str) -> Waiting:
+        return Waiting(f"{self.job_key[1]}.{group}[{index}]", group, index, 1, state, waits_for, remedy=remedy)
+
+
+def _progress(alloc: Alloc) -> str:
+    events = [(event.time_ns, name, event) for name, task in (alloc.tasks or {}).items() for event in task.events[-1:]]
+    if not events:
+        return "which has not started it yet"
+    _, name, event = max(events, key=lambda entry: entry[:2])
+    return f'where task "{name}" last said: {event.message or event.type}'

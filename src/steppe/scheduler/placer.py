@@ -1,0 +1,202 @@
+"""Places the allocations of one group of one job version."""
+
+from collections.abc import Callable, Generator, Hashable
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from steppe.model.alloc import Alloc, Cores, Port, VolumeBinding
+from steppe.model.metrics import Metrics, NodeScore
+from steppe.model.plan import Placement
+from steppe.model.record import replace
+from steppe.scheduler.columns import OUT, Floats
+from steppe.scheduler.context import Context
+from steppe.scheduler.intent import Ask
+from steppe.scheduler.ledger import Ledger
+from steppe.scheduler.preemption import Preemptor
+from steppe.scheduler.ranking import Ranking
+from steppe.scheduler.refusals import metrics_of_success
+from steppe.scheduler.volumes.needs import Needs, Volumes
+from steppe.state.tables import ALLOCS
+from steppe.state.volume_rules import Obstacle
+
+_RUNNERS_UP: Final = 4
+_REFUSALS_PER_TURN: Final = 100
+
+
+class Seat(NamedTuple):
+    """What an allocation would get on one node."""
+
+    row: int
+    ports: tuple[Port, ...]
+    cores: tuple[Cores, ...]
+    volumes: tuple[VolumeBinding, ...]
+
+
+class Placer:
+    """The columns propose the best node, and `_seat` decides, by the ports, cores and volumes that are there."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        volumes: Volumes,
+        context: Context,
+        stamp: tuple[str, int, Callable[[], str]],
+        *,
+        with_runners_up: bool,
+    ) -> None:
+        self.ledger, self.context, self.ranking = ledger, context, Ranking(ledger, context)
+        self.needs: Needs | None = None  # Of the ask at hand.
+        self._volumes, self._fleet = volumes, ledger.fleet
+        self._eval_id, self._now_ns, self._new_id = stamp
+        self._per_node = context.job.is_system
+        self._with_runners_up = with_runners_up and not self._per_node
+        group = context.group
+        self._homing = group.ephemeral_disk.sticky or group.ephemeral_disk.migrate
+        self._homing |= any(request.sticky for request in group.volumes.values())
+        self._metrics: Metrics = metrics_of_success(self._fleet, context, self.ranking)
+        self._preemptor = Preemptor(ledger, context, self.ranking) if context.may_preempt else None
+        self._reach: Floats | None = None  # The barrier of `needs`, with the nodes that it has refused since.
+        self._reach_key: Hashable = None
+        self._replaced: Alloc | None = None
+
+    def place(self, ask: Ask) -> Generator[None, None, Placement | None]:
+        """After a failure the ask stays at hand, so that it can be looked into, until `give_up`."""
+        self._begin(ask)
+        if self.needs is not None and self.needs.obstacle is not None:
+            return None
+        seat, refusals = self._seat_at_home(ask), 0
+        while seat is None and not self._per_node and self.context.selection.size:
+            ranks = self.ranking.ranks() if self._reach is None else self.ranking.ranks() + self._reach
+            row = int(ranks.argmax())
+            if ranks.item(row) == OUT:
+                break
+            seat, refusals = self._seat(row, ask), refusals + 1
+            if not refusals % _REFUSALS_PER_TURN:
+                yield
+        if seat is not None:
+            scores = (self.ranking.score(seat.row),)
+            return self._take(ask, seat, scores + self._runners_up(ask, seat) if self._with_runners_up else scores)
+        return (yield from self._preempt(ask))
+
+    def give_up(self) -> None:
+        """The allocation that a failed ask was to replace stays."""
+        if (alloc := self._replaced) is not None:
+            self.ledger.keep(alloc)
+            self._recount(alloc, 1)
+
+    def _begin(self, ask: Ask) -> None:
+        self._replaced = None
+        if ask.replaces is not None:
+            alloc = self.ledger.view.need(ALLOCS, ask.replaces.alloc_id)
+            if self.ledger.release(alloc):
+                self._replaced = alloc
+                self._recount(alloc, -1)
+        if ask.penalised or self.ranking.penalised:
+            row_of = self._fleet.row_of
+            self.ranking.penalise([row_of[node_id] for node_id in ask.penalised if node_id in row_of])
+        if self.context.group.volumes:
+            self.needs = needs = self._volumes.needs(self.context.group, ask.index, ask.node_id)
+            if needs.obstacle is None and not self._per_node and needs.key != self._reach_key:
+                self._reach, self._reach_key = needs.barrier(), needs.key
+
+    def _recount(self, alloc: Alloc, step: int) -> None:
+        self._reach_key = None
+        if (row := self._fleet.row_of.get(alloc.node_id)) is not None:
+            self.ranking.count(alloc, row, step)
+            self.ranking.rescore(row)
+            if self._preemptor is not None:
+                self._preemptor.forget(row)
+
+    def _seat_at_home(self, ask: Ask) -> Seat | None:
+        """On the one node of a system job's ask, or on the node that has what the replica left behind."""
+        if not (self._per_node or self._homing):
+            return None
+        row = self._fleet.row_of.get(ask.node_id or ask.previous_node_id)
+        if row is None or self.ranking.ranks().item(row) == OUT:
+            return None
+        return self._seat(row, ask)
+
+    def _seat(self, row: int, ask: Ask) -> Seat | None:
+        """Rules the node out if it has no seat."""
+        context, node = self.context, self._fleet.nodes[row]
+        volumes = () if self.needs is None else self.needs.bind(node)
+        if isinstance(volumes, Obstacle):
+            if self._reach is not None:
+                self._reach[row] = OUT
+            return None
+        ports = self.ledger.choose_ports(context, node, ask.index) if context.ports else ()
+        cores = self.ledger.choose_cores(context, node) if context.cores else ()
+        if isinstance(ports, str) or cores is None:
+            self.ranking.refuse(row, ports if isinstance(ports, str) else "cores")
+            return None
+        return Seat(row, ports, cores, volumes)
+
+    def _runners_up(self, ask: Ask, chosen: Seat) -> tuple[NodeScore, ...]:
+        ranks = self.ranking.ranks().copy() if self._reach is None else self.ranking.ranks() + self._reach
+        row, scores = chosen.row, []
+        for _ in range(_RUNNERS_UP):
+            ranks[row] = OUT
+            row = int(ranks.argmax())
+            if ranks.item(row) == OUT:
+                break
+            if self._seat(row, ask) is not None:
+                scores.append(self.ranking.score(row))
+        return tuple(scores)
+
+    def _preempt(self, ask: Ask) -> Generator[None, None, Placement | None]:
+        if self._preemptor is None or not self._preemptor.has_prey:
+            return None
+        if self._per_node:
+            row = self._fleet.row_of[ask.node_id]
+            rows = [row] if all(limit.barrier.item(row) != OUT for limit in self.ranking.limits) else []
+        else:
+            barriers = [self.context.selection.barrier, *(limit.barrier for limit in self.ranking.limits)]
+            rows = np.flatnonzero(
+                np.sum(barriers, axis=0) + (0.0 if self._reach is None else self._reach) != OUT
+            ).tolist()
+        for eviction in (yield from self._preemptor.evictions(rows, ask.index)):
+            row = eviction.row
+            if self.needs is not None and isinstance(self.needs.bind(self._fleet.nodes[row]), Obstacle):
+                continue
+            for victim in eviction.victims:
+                self.ledger.release(victim)
+            self.ranking.rescore(row)
+            self.ranking.ranks()
+            seat = self._seat(row, ask)
+            if seat is None:
+                raise RuntimeError(f"the victims on node {self._fleet.nodes[row].id} leave no room")
+            self._reach_key = None
+            scores = (self.ranking.score(row, eviction.score),)
+            return self._take(ask, seat, scores, tuple(victim.id for victim in eviction.victims))
+        return None
+
+    def _take(self, ask: Ask, seat: Seat, scores: tuple[NodeScore, ...], victims: tuple[str, ...] = ()) -> Placement:
+        context, row, node = self.context, seat.row, self._fleet.nodes[seat.row]
+        alloc = Alloc(
+            id=self._new_id(),
+            job=context.ref,
+            group=ask.group,
+            index=ask.index,
+            node_id=node.id,
+            eval_id=self._eval_id,
+            resources=replace(context.resources, cpu_mhz=self.ranking.cpu_on(row)) if seat.cores else context.resources,
+            per_node=self._per_node,
+            ports=seat.ports,
+            cores=seat.cores,
+            volumes=() if self.needs is None else self.needs.take(node, seat.volumes),
+            metrics=self._metrics,
+            scores=scores,
+            deployment_id=ask.deployment_id,
+            canary=ask.canary,
+            previous_id=ask.previous_id,
+            reschedules=ask.reschedules,
+            preempted=victims,
+            create_time_ns=self._now_ns,
+            modify_time_ns=self._now_ns,
+        )
+        self.ledger.take(alloc)
+        self.ranking.count(alloc, row, 1)
+        if self._preemptor is not None:
+            self._preemptor.forget(row)
+        return Placement(alloc, ask.role, ask.replaces)

@@ -1,0 +1,149 @@
+"""Making room by evicting allocations of lower priority: as few as will do."""
+
+from collections.abc import Generator
+from itertools import combinations
+from math import comb, exp
+from typing import Final, NamedTuple
+
+from steppe.model.alloc import Alloc, JobRef
+from steppe.scheduler.context import Context
+from steppe.scheduler.ledger import Ledger
+from steppe.scheduler.ranking import Ranking
+from steppe.scheduler.usage import amounts_of
+from steppe.state.queries import job_of
+from steppe.state.tables import ALLOCS_BY_NODE
+
+PRIORITY_GAP: Final = 10
+_SETS_TRIED: Final = 500  # For each size of set. Past this, the greedy choice stands.
+_NODES_PER_TURN: Final = 8
+
+Lack = list[float]  # By dimension.
+
+
+class Eviction(NamedTuple):
+    """They sort best first: by the fewest victims, then by their priorities, then by the least that is wasted."""
+
+    size: int
+    burden: float
+    waste: float
+    row: int
+    victims: list[Alloc]
+
+    @property
+    def score(self) -> float:
+        """Nomad's term, which falls from 1 as the victims' priorities rise."""
+        return 1 / (1 + exp(min(0.0048 * (self.burden - 2048), 700)))
+
+
+class Preemptor:
+    def __init__(self, ledger: Ledger, context: Context, ranking: Ranking) -> None:
+        self._ledger, self._context, self._ranking = ledger, context, ranking
+        self._highest = context.job.priority - PRIORITY_GAP
+        self.has_prey = any(count and priority <= self._highest for priority, count in ledger.fleet.priorities.items())
+        self._priorities: dict[tuple[JobRef, str], int | None] = {}
+        self._found: dict[int, Eviction | None] = {}
+
+    def forget(self, row: int) -> None:
+        """The node has changed."""
+        self._found.pop(row, None)
+
+    def evictions(self, rows: list[int], index: int) -> Generator[None, None, list[Eviction]]:
+        """For each of these nodes on which eviction makes room, the best way. The best comes first."""
+        for count, row in enumerate([row for row in rows if row not in self._found], 1):
+            self._found[row] = self._on_node(row, index)
+            if not count % _NODES_PER_TURN:
+                yield
+        return sorted(eviction for row in rows if (eviction := self._found[row]) is not None)
+
+    def _on_node(self, row: int, index: int) -> Eviction | None:
+        ledger, context = self._ledger, self._context
+        there = ledger.view.find(ALLOCS_BY_NODE, ledger.fleet.nodes[row].id)
+        prey = [a for a in there if a.live and a.id not in ledger.released and self._priority(a) is not None]
+        prey.sort(key=lambda a: (self._priority(a), amounts_of(a), a.job.key, a.group, -a.index, a.canary))
+        wanted = self._ranking.cpu_on(row), context.resources.memory_mb, context.resources.disk_mb, context.cores
+        lack = [amount - free for amount, free in zip(wanted, ledger.free(row), strict=True)]
+        if not prey or not _covers(prey, lack):
+            return None
+        holders = self._holders_of_ports(row, index, prey) if context.ports else []
+        if holders is None:
+            return None
+        rest = [alloc for alloc in prey if alloc not in holders] if holders else prey
+        victims = holders + _fewest(rest, _left(holders, lack))
+        if not victims:
+            return None
+        priorities = [self._priority(victim) or 1 for victim in victims]
+        waste = -sum(left / max(amount, 1) for left, amount in zip(_left(victims, lack)[:2], wanted, strict=False))
+        return Eviction(len(victims), max(priorities) + sum(priorities) / max(priorities), waste, row, victims)
+
+    def _holders_of_ports(self, row: int, index: int, prey: list[Alloc]) -> list[Alloc] | None:
+        """Those that must go for the group to get its ports, or None if that is not enough."""
+        ledger, node = self._ledger, self._ledger.fleet.nodes[row]
+
+        def has_ports() -> bool:
+            return not isinstance(ledger.choose_ports(self._context, node, index), str)
+
+        if has_ports():
+            return []
+        holders = [alloc for alloc in prey if alloc.ports]
+        for alloc in holders:
+            ledger.release(alloc)
+        possible, needed = has_ports(), []
+        for alloc in reversed(holders):
+            ledger.keep(alloc)
+            if possible and not has_ports():
+                ledger.release(alloc)
+                needed.append(alloc)
+        for alloc in needed:
+            ledger.keep(alloc)
+        return needed if possible else None
+
+    def _priority(self, alloc: Alloc) -> int | None:
+        """None for one that may not be evicted. That goes for a CSI plugin too, since mounts depend on it."""
+        key = alloc.job, alloc.group
+        if key not in self._priorities:
+            job = job_of(self._ledger.view, alloc.job)
+            group = job.group(alloc.group)
+            is_plugin = group is not None and any(task.csi_plugin_config for task in group.tasks)
+            spared = is_plugin or job.priority > self._highest or job.key == self._ledger.job_key
+            self._priorities[key] = None if spared else job.priority
+        return self._priorities[key]
+
+
+def _left(victims: list[Alloc] | tuple[Alloc, ...], lack: Lack) -> Lack:
+    for victim in victims:
+        lack = [amount - freed for amount, freed in zip(lack, amounts_of(victim), strict=True)]
+    return lack
+
+
+def _covers(victims: list[Alloc] | tuple[Alloc, ...], lack: Lack) -> bool:
+    return max(_left(victims, lack)) <= 0
+
+
+def _fewest(prey: list[Alloc], lack: Lack) -> list[Alloc]:
+    """The smallest set that covers the lack. `prey` covers it, and has those that matter least first."""
+    greedy = _greedy(prey, lack)
+    for size in range(1, len(greedy) + 1):
+        if comb(len(prey), size) > _SETS_TRIED and size > 1:
+            break
+        # From the back, so that a set comes only after all that do without its most important member.
+        for last in range(size - 1, len(prey)):
+            for others in combinations(prey[:last], size - 1):
+                if _covers((*others, prey[last]), lack):
+                    return [*others, prey[last]]
+    return greedy
+
+
+def _greedy(prey: list[Alloc], lack: Lack) -> list[Alloc]:
+    chosen: list[Alloc] = []
+    rest, left = list(prey), lack
+    while max(left) > 0:
+        gains = [
+            sum(min(freed / amount, 1) for freed, amount in zip(amounts_of(alloc), left, strict=True) if amount > 0)
+            for alloc in rest
+        ]
+        chosen.append(rest.pop(gains.index(max(gains))))
+        left = _left(chosen[-1:], left)
+    for alloc in reversed(chosen.copy()):
+        if _covers(others := [other for other in chosen if other is not alloc], lack):
+            chosen = others
+    return chosen

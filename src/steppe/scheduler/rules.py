@@ -1,0 +1,162 @@
+"""The feasibility predicate: what a group requires of a node, whatever else runs there."""
+
+from collections.abc import Callable, Hashable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, Final, NamedTuple
+
+from steppe.model.cluster import ALL_POOLS
+from steppe.model.job.group import TaskGroup
+from steppe.model.job.job import Job
+from steppe.model.job.placement import Affinity, Constraint
+from steppe.model.job.resources import Network
+from steppe.model.matching import matches
+from steppe.model.node import DEFAULT_HOST_NETWORK, Node
+
+Reader = Callable[[Node, Any], Hashable]
+
+DISTINCT_HOSTS: Final = "distinct_hosts"
+DISTINCT_PROPERTY: Final = "distinct_property"
+NODE_ID: Final = "${node.unique.id}"
+NODE_CLASS: Final = "${node.class}"
+DATACENTER: Final = "${node.datacenter}"
+_FIELDS: Final = {
+    NODE_ID: "id",
+    NODE_CLASS: "node_class",
+    DATACENTER: "datacenter",
+    "${node.unique.name}": "name",
+    "${node.pool}": "node_pool",
+}
+
+
+class Rule(NamedTuple):
+    """One requirement, split into reading a fact and testing it, so that a fleet tests each distinct fact once.
+
+    `reason` is what the metrics say of a node that fails it. Rules are cache keys: all parts can be hashed.
+    """
+
+    reason: str
+    read: Reader
+    subject: Hashable
+    test: Callable[[Any, Any], bool]
+    wanted: Hashable = None
+
+    def holds(self, node: Node) -> bool:
+        return self.test(self.read(node, self.subject), self.wanted)
+
+
+def resolve(node: Node, target: str) -> str | None:
+    """The value of a target such as `${meta.rack}`, or None if the node lacks it. Other text stands for itself."""
+    if not target.startswith("${"):
+        return target
+    if target.startswith("${attr."):
+        return node.attributes.get(target[7:].removesuffix("}"))
+    if target.startswith("${meta."):
+        return node.meta.get(target[7:].removesuffix("}"))
+    return getattr(node, _FIELDS[target]) if target in _FIELDS else None
+
+
+def match_rule(match: Constraint | Affinity) -> Rule:
+    left, operand, right = match.l_target, match.operand, match.r_target
+    reason = f"{left} {operand} {right}"
+    if right.startswith("${"):
+        return Rule(reason, _resolve_both, (left, right), _matches_each_other, operand)
+    return Rule(reason, resolve, left, _matches_text, (operand, right))
+
+
+def pool_rule(pool: str) -> Rule:
+    return Rule(f'node pool "{pool}"', resolve, "${node.pool}", _in_pool, pool)
+
+
+def datacenter_rule(patterns: tuple[str, ...]) -> Rule:
+    return Rule(f"datacenters {', '.join(patterns)}", resolve, DATACENTER, _in_datacenters, patterns)
+
+
+def group_rules(job: Job, group: TaskGroup, *, running: bool = False) -> tuple[Rule, ...]:
+    """In the order in which a refusal is attributed. What is `running` may stay while its driver is unwell."""
+    rules = _constraint_rules(job.constraints)
+    rules += [Rule("missing drivers", _driver_state, task.driver, _is_usable, running) for task in group.tasks]
+    rules += _constraint_rules(group.constraints)
+    for task in group.tasks:
+        rules += _constraint_rules(task.constraints)
+    for _, network in networks_of(group):
+        rules += _network_rules(network)
+    return tuple(rules)
+
+
+def networks_of(group: TaskGroup) -> list[tuple[str, Network]]:
+    """Each network block, with the name of its task, or "" for the group's own."""
+    own = [("", network) for network in group.networks]
+    return own + [(task.name, network) for task in group.tasks for network in task.resources.networks]
+
+
+def _constraint_rules(constraints: tuple[Constraint, ...]) -> list[Rule]:
+    return [match_rule(c) for c in constraints if c.operand not in (DISTINCT_HOSTS, DISTINCT_PROPERTY)]
+
+
+def _network_rules(network: Network) -> Iterator[Rule]:
+    if network.mode not in ("", "host", "none"):
+        yield Rule("missing network", _has_mode, network.mode, is_equal, True)
+    for port in network.ports:
+        name = port.host_network or DEFAULT_HOST_NETWORK
+        if name.startswith("${"):
+            reason = f'invalid host network "{name}" template for port "{port.label}"'
+            yield Rule(reason, resolve, name, is_set)
+        yield Rule(f'missing host network "{name}" for port "{port.label}"', _has_host_network, name, is_equal, True)
+
+
+def is_equal(value: object, wanted: object) -> bool:
+    return value == wanted
+
+
+def is_set(value: object, _: None) -> bool:
+    return value is not None
+
+
+def _resolve_both(node: Node, targets: tuple[str, str]) -> tuple[str | None, str | None]:
+    return resolve(node, targets[0]), resolve(node, targets[1])
+
+
+def _matches_each_other(values: tuple[str | None, str | None], operand: str) -> bool:
+    return matches(operand, *values)
+
+
+def _matches_text(value: str | None, wanted: tuple[str, str]) -> bool:
+    return matches(wanted[0], value, wanted[1])
+
+
+def _in_pool(value: str, pool: str) -> bool:
+    return pool in (value, ALL_POOLS)
+
+
+def _in_datacenters(value: str, patterns: tuple[str, ...]) -> bool:
+    """Only `*` is special."""
+    return any(fnmatchcase(value, pattern.replace("[", "[[]").replace("?", "[?]")) for pattern in patterns)
+
+
+def _driver_state(node: Node, name: str) -> str:
+    driver = node.drivers.get(name)
+    if driver is None:
+        return "healthy" if node.attributes.get(f"driver.{name}", "").lower() in ("1", "true") else "missing"
+    if not driver.detected:
+        return "undetected"
+    return "healthy" if driver.healthy else "unhealthy"
+
+
+def _is_usable(state: str, running: bool) -> bool:
+    return state != "missing" if running else state == "healthy"
+
+
+def _has_mode(node: Node, mode: str) -> bool:
+    return mode in node.resources.network_modes
+
+
+def _has_host_network(node: Node, target: str) -> bool:
+    name = resolve(node, target)
+    return any(address.network == name for address in node.resources.addresses)
+
+
+def _is_schedulable(node: Node, _: None) -> bool:
+    return node.schedulable
+
+
+SCHEDULABLE: Final = Rule("ready and eligible", _is_schedulable, None, is_equal, True)

@@ -1,0 +1,1 @@
+"""Which volume a replica gets on which node."""

@@ -1,0 +1,143 @@
+"""CSI volumes: plugin health, topology and attach limits, which are facts about each node."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Final
+
+import numpy as np
+
+from steppe.model.alloc import VolumeBinding, VolumeKind
+from steppe.model.job.volumes import VolumeRequest
+from steppe.model.node import Node, PluginInfo
+from steppe.model.slot import SlotKey
+from steppe.model.volume import CsiVolume, Use, VolumeKey, offers, reaches
+from steppe.scheduler.columns import OUT, Floats
+from steppe.scheduler.ledger import Ledger
+from steppe.scheduler.rules import Rule
+from steppe.state.volume_rules import Obstacle, csi_obstacle, csi_volumes_on
+from steppe.state.volumes import ALLOCS_BY_VOLUME, ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
+
+OUT_OF_REACH: Final = "did not meet topology requirement"
+
+Segments = tuple[tuple[str, str], ...]
+
+
+class CsiVolumes:
+    """What the plan so far does with CSI volumes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.planned: dict[VolumeKey, list[Use]] = defaultdict(list)
+        self.made: dict[VolumeKey, CsiVolume] = {}
+        self.full: dict[str, Floats] = {}  # By plugin, a barrier of the nodes that were found at their attach limit.
+        self._attached: dict[tuple[str, str], set[VolumeKey]] = {}
+
+    def attached(self, node: Node, plugin_id: str) -> set[VolumeKey]:
+        """With what the plan stops: a volume counts against the limit until it is detached."""
+        key = node.id, plugin_id
+        if key not in self._attached:
+            self._attached[key] = csi_volumes_on(self.ledger.view, *key)
+        return self._attached[key]
+
+    def note_full(self, node: Node, plugin_id: str) -> None:
+        fleet = self.ledger.fleet
+        if plugin_id not in self.full:
+            self.full[plugin_id] = np.zeros(len(fleet.nodes))
+        self.full[plugin_id][fleet.row_of[node.id]] = OUT
+
+
+class CsiSource:
+    """`before` are the replica's earlier CSI blocks, whose volumes will take places on the same node."""
+
+    def __init__(
+        self, book: CsiVolumes, label: str, request: VolumeRequest, replica: SlotKey, before: tuple["CsiSource", ...]
+    ) -> None:
+        self._book, self._label, self._request, self._before = book, label, request, before
+        self._index, self._name = replica[3], request.source_for(replica[3])
+        self._volume_key = key = replica[0], self._name
+        self._use = Use(request.access_mode, request.read_only)
+        self._volume = volume = book.ledger.view.get(CSI_VOLUMES, key) or book.made.get(key)
+        self._plugin_id = volume.plugin_id if volume else request.create.plugin_id if request.create else ""
+        self._topologies = volume.topologies if volume else ()
+        self.key: Hashable = self._name, volume is None
+        self.obstacle = self._find_obstacle(replica)
+        self.pinned = False
+
+    def barrier(self) -> Floats:
+        wanted = tuple([tuple(topology.items()) for topology in self._topologies])
+        barrier = self._book.ledger.fleet.barrier((Rule(OUT_OF_REACH, _segments, self._plugin_id, _reaches, wanted),))
+        full = self._book.full.get(self._plugin_id)
+        return barrier if full is None or self._is_held() else barrier + full
+
+    def bind(self, node: Node) -> VolumeBinding | Obstacle:
+        plugin_id = self._plugin_id
+        plugin = node.csi_nodes.get(plugin_id)
+        if plugin is None or not plugin.healthy:
+            state = "missing from" if plugin is None else "unhealthy on"
+            fault = f"CSI plugin {plugin_id} is {state}"
+            return Obstacle(f"{fault} client {node.id}", f"{fault} it")
+        if not reaches(plugin.topology, self._topologies):
+            return Obstacle(OUT_OF_REACH, f'volume "{self._name}" cannot be reached from it')
+        if plugin.max_volumes and not self._has_room(node, plugin):
+            fault = f"CSI plugin {plugin_id} has the maximum number of volumes on"
+            return Obstacle(f"{fault} client {node.id}", f"{fault} it ({plugin.max_volumes})")
+        return VolumeBinding(self._label, VolumeKind.CSI, self._name, self._use.access_mode, self._use.read_only)
+
+    def take(self, node: Node, binding: VolumeBinding) -> VolumeBinding:
+        book, key, plugin = self._book, self._volume_key, node.csi_nodes[self._plugin_id]
+        book.planned[key].append(self._use)
+        if plugin.max_volumes:
+            book.attached(node, self._plugin_id).add(key)
+        if self._volume is None:
+            topologies = (plugin.topology,) if plugin.topology else ()
+            book.made[key] = CsiVolume(self._name, key[0], self._plugin_id, topologies=topologies)
+        return binding
+
+    def wait(self) -> tuple[str, str]:
+        needs = f'index {self._index} needs CSI volume "{self._name}"'
+        if self._volume is None and self._request.create is None:
+            return f"{needs}, which does not exist", "make it with `steppe volume create` or `steppe volume register`"
+        if self.obstacle is not None:
+            return f"index {self._index} waits because {self.obstacle.sentence}", ""
+        places = " or ".join(",".join(f"{k}={v}" for k, v in sorted(place.items())) for place in self._topologies)
+        where = f" in {places}" if places else ""
+        wanted = f'a healthy plugin "{self._plugin_id}"{where} with room for one more volume'
+        return f"{needs}, and no suitable node has {wanted}", f"give a ready node {wanted}"
+
+    def _find_obstacle(self, replica: SlotKey) -> Obstacle | None:
+        request, volume, book = self._request, self._volume, self._book
+        if volume is None:
+            return None if request.create else Obstacle(f"missing CSI Volume {self._name}", "it does not exist")
+        if not offers(volume.capabilities, request.access_mode, request.attachment_mode):
+            lack = f"does not offer {request.access_mode} {request.attachment_mode}"
+            return Obstacle(f"CSI volume {volume.id} {lack}", f'volume "{volume.id}" {lack}')
+        planned = book.planned.get(self._volume_key, ())
+        return csi_obstacle(book.ledger.view, volume, self._use, replica, book.ledger.released, planned)
+
+    def _is_held(self) -> bool:
+        """Whether some node may count the volume already, and so take the replica although it is at its limit."""
+        view, key = self._book.ledger.view, self._volume_key
+        return bool(
+            key in self._book.planned
+            or view.count(ATTACHMENTS_BY_VOLUME, key)
+            or view.count(ALLOCS_BY_VOLUME, (VolumeKind.CSI, *key))
+        )
+
+    def _has_room(self, node: Node, plugin: PluginInfo) -> bool:
+        attached = self._book.attached(node, self._plugin_id)
+        if self._volume_key in attached:
+            return True
+        if len(attached) >= plugin.max_volumes:
+            self._book.note_full(node, self._plugin_id)
+            return False
+        earlier = {source._volume_key for source in self._before if source._plugin_id == self._plugin_id}
+        return len(attached) + len(earlier - attached - {self._volume_key}) < plugin.max_volumes
+
+
+def _segments(node: Node, plugin_id: str) -> Segments | None:
+    plugin = node.csi_nodes.get(plugin_id)
+    return tuple(plugin.topology.items()) if plugin is not None and plugin.healthy else None
+
+
+def _reaches(segments: Segments | None, topologies: tuple[Segments, ...]) -> bool:
+    return segments is not None and reaches(dict(segments), tuple(map(dict, topologies)))

@@ -1,0 +1,176 @@
+"""Host volumes: static ones, dynamic ones, sticky claims, and those that a job makes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Final
+
+import numpy as np
+
+from steppe.model.alloc import VolumeBinding, VolumeKind
+from steppe.model.job.volumes import VolumeRequest
+from steppe.model.node import Node
+from steppe.model.record import replace
+from steppe.model.slot import SlotKey
+from steppe.model.volume import Access, HostVolume, StickyClaim, Use, VolumeState, offers
+from steppe.scheduler.columns import OUT, Floats
+from steppe.scheduler.ledger import Ledger
+from steppe.scheduler.rules import Rule, is_set, resolve
+from steppe.scheduler.volumes.source import node_state
+from steppe.state.tables import NODES
+from steppe.state.volume_rules import Obstacle, host_obstacle, host_users
+from steppe.state.volumes import CLAIMS_BY_JOB, CLAIMS_BY_VOLUME, HOST_VOLUMES, HOST_VOLUMES_BY_NAME
+
+MISSING: Final = "missing compatible host volumes"
+# Taken off a node's rank, so that data that nobody claims comes first, and an empty volume last.
+_CLAIMED_BY_OTHERS: Final = -1e7
+_TO_BE_MADE: Final = -2e7
+
+
+class HostVolumes:
+    """The host volumes of a job's namespace, and what the plan so far does with them."""
+
+    def __init__(self, ledger: Ledger, new_id: Callable[[], str]) -> None:
+        self.ledger, self.new_id = ledger, new_id
+        self.planned: dict[str, list[Use]] = defaultdict(list)
+        claims = ledger.view.find(CLAIMS_BY_JOB, ledger.job_key)
+        self.claims = {(claim.group, claim.index, claim.volume_name): claim for claim in claims}
+        self.owners = {(claim.group, claim.volume_id): claim.index for claim in claims}
+        self._named: dict[str, dict[str, HostVolume]] = {}
+
+    def named(self, name: str) -> dict[str, HostVolume]:
+        """By node, with those that the plan makes."""
+        if name not in self._named:
+            volumes = self.ledger.view.find(HOST_VOLUMES_BY_NAME, (self.ledger.job_key[0], name))
+            self._named[name] = {volume.node_id: volume for volume in volumes}
+        return self._named[name]
+
+
+class HostSource:
+    def __init__(self, book: HostVolumes, label: str, request: VolumeRequest, replica: SlotKey) -> None:
+        self._book, self._label, self._request, self._replica = book, label, request, replica
+        self._view, self._fleet = book.ledger.view, book.ledger.fleet
+        _, _, self._group, self._index, _ = replica
+        self._name = request.source_for(self._index)
+        self._use = Use(request.access_mode or Access.SINGLE_NODE_WRITER, request.read_only)
+        self.claim: StickyClaim | None = None
+        if request.sticky:
+            self.claim = book.claims.get((self._group, self._index, self._name))
+        self.key: Hashable = self._name, self.claim and self.claim.id, self._maker
+        self.obstacle: Obstacle | None = None
+        self.pinned = self.claim is not None
+
+    @cached_property
+    def _maker(self) -> Rule | None:
+        """What a node needs to make the volume, if a new one may be made. One that has data is never made again."""
+        request = self._request
+        if request.create is None or self.claim is not None:
+            return None
+        one_for_each = (request.sticky and not request.per_alloc) or bool(self._replica[4])
+        if not one_for_each and (self._book.named(self._name) or self._name in self._fleet.static_volumes):
+            return None
+        attribute = f"${{attr.plugins.host_volume.{request.create.plugin_id or 'mkdir'}.version}}"
+        return Rule(MISSING, resolve, attribute, is_set)
+
+    def barrier(self) -> Floats:
+        if self.claim is not None:
+            ranks = {self.claim.node_id: 0.0}
+        else:
+            ranks = {node_id: self._rank(volume) for node_id, volume in self._book.named(self._name).items()}
+            ranks.update(dict.fromkeys(self._fleet.static_volumes.get(self._name, ()), 0.0))
+        if self._maker is None:
+            barrier = np.full(len(self._fleet.nodes), OUT)
+        else:
+            barrier = self._fleet.barrier((self._maker,)) + _TO_BE_MADE
+        for node_id, rank in ranks.items():
+            if (row := self._fleet.row_of.get(node_id)) is not None:
+                barrier[row] = rank
+        return barrier
+
+    def bind(self, node: Node) -> VolumeBinding | Obstacle:
+        request, name = self._request, self._name
+        if self.claim is not None:
+            volume = self._view.get(HOST_VOLUMES, self.claim.volume_id)
+            if volume is None or volume.node_id != node.id:
+                return Obstacle(MISSING, f'the replica\'s own volume "{name}" is not here')
+        elif (static := node.static_volumes.get(name)) is not None:
+            if static.read_only and not request.read_only:
+                return Obstacle(MISSING, f'host volume "{name}" is read-only')
+            return VolumeBinding(self._label, VolumeKind.STATIC, name, request.access_mode, request.read_only)
+        else:
+            volume = self._book.named(name).get(node.id)
+        if volume is None and not (self._maker and self._maker.holds(node)):
+            return Obstacle(MISSING, f'it has no host volume "{name}"')
+        if volume is not None and (obstacle := self._obstacle_of(volume)):
+            return obstacle
+        volume_id = "" if volume is None else volume.id
+        return VolumeBinding(
+            self._label, VolumeKind.HOST, volume_id, self._use.access_mode, request.read_only, request.sticky
+        )
+
+    def take(self, node: Node, binding: VolumeBinding) -> VolumeBinding:
+        if binding.kind is VolumeKind.STATIC:
+            return binding
+        book = self._book
+        if not binding.volume_id:
+            named = book.named(self._name)
+            if node.id not in named:  # Another block of this replica may have made it.
+                named[node.id] = HostVolume(
+                    book.new_id(), self._replica[0], self._name, node.id, state=VolumeState.READY
+                )
+            binding = replace(binding, volume_id=named[node.id].id)
+        book.planned[binding.volume_id].append(self._use)
+        if binding.sticky:
+            book.owners[self._group, binding.volume_id] = self._index
+        return binding
+
+    def wait(self) -> tuple[str, str]:
+        if (claim := self.claim) is None:
+            return self._wait_without_claim()
+        node = self._view.get(NODES, claim.node_id)
+        where = f"node {(node and node.name) or claim.node_id[:8]}"
+        sentence = (
+            f'index {self._index} keeps its data on host volume "{self._name}" ({claim.volume_id[:8]}) on {where}, '
+            f"which is {node_state(node)}"
+        )
+        give_up = f"`steppe volume claim delete {claim.id}` gives the claim up, and the replica starts without its data"
+        if node is None:
+            return sentence, give_up
+        if not node.schedulable:
+            cure = "bring the node back" if node.silent else f"run `steppe node eligibility -enable {node.id[:8]}`"
+            return sentence, f"{'end the drain' if node.drain else cure}; or {give_up}"
+        return sentence, give_up
+
+    def _wait_without_claim(self) -> tuple[str, str]:
+        homes = {*self._book.named(self._name), *self._fleet.static_volumes.get(self._name, ())}
+        nodes = [self._fleet.nodes[row] for row in sorted(self._fleet.row_of[n] for n in homes & {*self._fleet.row_of})]
+        places = [f"{node.name} ({self._verdict(node)})" for node in nodes[:3]]
+        more = f" and {len(nodes) - 3:,} more" if len(nodes) > 3 else ""
+        where = f"is only on {', '.join(places)}{more}" if nodes else "is on no node"
+        cure = f'`steppe volume create` can make a host volume "{self._name}" on a node that suits the group'
+        return f'index {self._index} needs host volume "{self._name}", which {where}', cure
+
+    def _verdict(self, node: Node) -> str:
+        bound = self.bind(node)
+        return bound.sentence if isinstance(bound, Obstacle) and node.schedulable else node_state(node)
+
+    def _rank(self, volume: HostVolume) -> float:
+        return _CLAIMED_BY_OTHERS if self._request.sticky and self._view.count(CLAIMS_BY_VOLUME, volume.id) else 0.0
+
+    def _obstacle_of(self, volume: HostVolume) -> Obstacle | None:
+        request, book, name = self._request, self._book, f'host volume "{volume.name}" ({volume.id[:8]})'
+        if not offers(volume.capabilities, request.access_mode, request.attachment_mode):
+            return Obstacle(MISSING, f"{name} does not offer {request.access_mode} {request.attachment_mode}".strip())
+        if request.sticky and self.claim is None and (owner := self._owner_of(volume)) != self._index:
+            return Obstacle(MISSING, f"{name} holds the data of index {owner}")
+        planned = book.planned.get(volume.id, ())
+        return host_obstacle(self._view, volume, self._use, self._replica, book.ledger.released, planned)
+
+    def _owner_of(self, volume: HostVolume) -> int:
+        """The replica of this group that claims the volume or runs on it, or else this one."""
+        if (owner := self._book.owners.get((self._group, volume.id))) is not None:
+            return owner
+        for alloc in host_users(self._view, volume):
+            if alloc.live and (*alloc.job.key, alloc.group) == self._replica[:3] and alloc.index != self._index:
+                return alloc.index
+        return self._index

@@ -1,0 +1,80 @@
+"""All the `volume` blocks of one replica, every one of which must hold."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from steppe.model.alloc import VolumeBinding
+from steppe.model.job.group import TaskGroup
+from steppe.model.node import Node
+from steppe.scheduler.columns import Floats
+from steppe.scheduler.ledger import Ledger
+from steppe.scheduler.volumes.csi import CsiSource, CsiVolumes
+from steppe.scheduler.volumes.host import HostSource, HostVolumes
+from steppe.scheduler.volumes.source import Source
+from steppe.state.volume_rules import Obstacle
+
+
+class Needs:
+    def __init__(self, sources: list[Source]) -> None:
+        self.sources = sources
+        self.key = tuple([source.key for source in sources])
+        self.obstacle: Obstacle | None = None
+        for source in sources:
+            self.obstacle = self.obstacle or source.obstacle
+
+    def barrier(self) -> Floats:
+        """A column of the caller's own."""
+        first, *others = self.sources
+        barrier = np.array(first.barrier())
+        for source in others:
+            barrier += source.barrier()
+        return barrier
+
+    def bind(self, node: Node) -> tuple[VolumeBinding, ...] | Obstacle:
+        if self.obstacle is not None:
+            return self.obstacle
+        bindings = []
+        for source in self.sources:
+            bound = source.bind(node)
+            if isinstance(bound, Obstacle):
+                return bound
+            bindings.append(bound)
+        return tuple(bindings)
+
+    def take(self, node: Node, bindings: tuple[VolumeBinding, ...]) -> tuple[VolumeBinding, ...]:
+        return tuple([source.take(node, binding) for source, binding in zip(self.sources, bindings, strict=True)])
+
+
+class Volumes:
+    """The volumes as the plan so far leaves them."""
+
+    def __init__(self, ledger: Ledger, new_id: Callable[[], str]) -> None:
+        self._ledger, self._new_id = ledger, new_id
+
+    @cached_property
+    def _host(self) -> HostVolumes:
+        return HostVolumes(self._ledger, self._new_id)
+
+    @cached_property
+    def _csi(self) -> CsiVolumes:
+        return CsiVolumes(self._ledger)
+
+    def needs(self, group: TaskGroup, index: int, node_id: str = "") -> Needs:
+        """Good until the plan changes. `node_id` is for the replica of a system job."""
+        replica = *self._ledger.job_key, group.name, index, node_id
+        host: list[Source] = []
+        csi: list[CsiSource] = []
+        for label, request in sorted(group.volumes.items()):
+            if request.type == "csi":
+                csi.append(CsiSource(self._csi, label, request, replica, tuple(csi)))
+            else:
+                host.append(HostSource(self._host, label, request, replica))
+        return Needs([*host, *csi])
+
+    def has_claim(self, group: TaskGroup, index: int) -> bool:
+        return any(
+            request.sticky and (group.name, index, request.source_for(index)) in self._host.claims
+            for request in group.volumes.values()
+        )
