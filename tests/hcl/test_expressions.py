@@ -24,6 +24,8 @@ CASES = {
     'regex_replace("ab12", "([a-z])([0-9])", "$2-$1")': "a1-b2",
     'substr("hello", -3, 2)': "ll",
     'title("a quick-fox")': "A Quick-Fox",
+    'reverse("abc")': "cba",
+    "[1.e2, range(1, 1, 0)]": [100, []],
     "range(4, 0, -2)": [4, 2],
     'setproduct(["a"], [1, 2])': [["a", 1], ["a", 2]],
     'cidrsubnets("10.0.0.0/16", 8, 4)': ["10.0.0.0/24", "10.0.16.0/20"],

@@ -63,7 +63,7 @@ def _range(*numbers: Number) -> Value:
         raise Invalid("it takes one, two or three arguments")
     start, limit = (0, numbers[0]) if len(numbers) == 1 else numbers[:2]
     step = numbers[2] if len(numbers) == 3 else -1 if limit < start else 1
-    if step == 0 or (limit - start) * step < 0:
+    if (step == 0 and start != limit) or (limit - start) * step < 0:
         raise Invalid("the step must lead from the start towards the limit")
     result = List()
     while start < limit if step > 0 else start > limit:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from steppe.errors import Invalid
 from steppe.hcl import values
 from steppe.hcl.functions.signature import Library, anything
+from steppe.hcl.functions.text import graphemes
 from steppe.hcl.limits import check_element_count
 from steppe.hcl.values import (
     List,
@@ -49,7 +50,6 @@ def _like(original: Value, elements: list[Value]) -> Value:
 FUNCTIONS.define("distinct", _to_list, rate=4)(lambda elements: List(values.distinct(elements)))
 FUNCTIONS.define("keys", to_mapping)(lambda mapping: _like(mapping, sorted(mapping)))
 FUNCTIONS.define("values", to_mapping)(lambda mapping: _like(mapping, [mapping[key] for key in sorted(mapping)]))
-FUNCTIONS.define("reverse", to_sequence)(lambda elements: _like(elements, elements[::-1]))
 FUNCTIONS.define("sort", to_strings)(lambda texts: List(sorted(texts)))
 FUNCTIONS.define("lookup", to_mapping, to_string, anything)(lambda mapping, key, default: mapping.get(key, default))
 FUNCTIONS.define("setunion", _to_set, rest=_to_set, rate=8)(lambda *sets: make_set(itertools.chain(*sets)))
@@ -142,6 +142,12 @@ def _merge(*arguments: Value) -> Value:
     mappings = [to_mapping(argument) for argument in arguments if argument is not None]
     merged = {key: value for mapping in mappings for key, value in mapping.items()}
     return Map(merged) if mappings and all(isinstance(mapping, Map) for mapping in mappings) else merged
+
+
+@FUNCTIONS.define("reverse", anything, rate=8)
+def _reverse(value: Value) -> Value:
+    """Nomad documents this function for lists, but takes only strings."""
+    return _like(value, value[::-1]) if isinstance(value, list) else "".join(reversed(graphemes(to_string(value))))
 
 
 @FUNCTIONS.define("setintersection", _to_set, rest=_to_set, rate=8)

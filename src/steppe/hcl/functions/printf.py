@@ -92,7 +92,7 @@ def _format_number(number: Number, verb: str, flags: str, width: int, precision:
         sign += _INTEGER_PREFIXES[verb] if "#" in flags else ""
         pads_with_zeros &= precision is None
     else:
-        digits = _float_digits(abs(number), verb.lower(), precision)
+        digits = _float_digits(-number if number < 0 else number, verb.lower(), precision)
         digits = digits.upper() if verb.isupper() else digits
     if "-" in flags:
         return (sign + digits).ljust(width)
