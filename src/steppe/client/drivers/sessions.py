@@ -7,7 +7,7 @@ import os
 import signal
 import termios
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from steppe.client.drivers.base import Stream
 
@@ -130,10 +130,11 @@ class LocalSession:
         ready: asyncio.Future[None] = loop.create_future()
         watch, unwatch = (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
         for fd in fds:
-            watch(fd, lambda: ready.done() or ready.set_result(None))
+            watch(fd, lambda: None if ready.done() else ready.set_result(None))
             self._unwatch[fd] = unwatch
         try:
-            await asyncio.wait([ready, self._exit, self._closed], return_when=asyncio.FIRST_COMPLETED)
+            causes: list[asyncio.Future[Any]] = [ready, self._exit, self._closed]
+            await asyncio.wait(causes, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for fd in fds:
                 self._stop_watching(fd)
