@@ -6,7 +6,7 @@ so that each changes only its own objects. `$alloc` and the other names in `LOOK
 
 from typing import NamedTuple
 
-from tests.cli.harness import HOST_VOLUME, QUICK_UPDATE, jobspec
+from tests.cli.harness import HOST_VOLUME, QUICK_UPDATE, STEPPE, jobspec
 
 
 class Row(NamedTuple):
@@ -25,6 +25,11 @@ service {
   name     = "$me"
   port     = "http"
   tags     = ["b", "a"]
+  check {
+    type     = "tcp"
+    interval = "1s"
+    timeout  = "1s"
+  }
 }
 """
 FILES = {
@@ -38,11 +43,20 @@ FILES = {
     "big.hcl": jobspec("$me-big", job='type = "batch"', memory=9_000_000),
     "call.hcl": jobspec("$me-call", job='type = "batch"\nparameterized {}', script="true"),
     "cron.hcl": jobspec("$me-cron", job='type = "batch"\nperiodic {\n crons = ["0 0 29 2 *"]\n}', script="true"),
-    "service.hcl": jobspec("$me-service", group=QUICK_UPDATE + SERVICE),
+    "service.hcl": jobspec("$me-service", group=QUICK_UPDATE.replace("}", 'health_check = "task_states"\n}') + SERVICE),
     "sticky.hcl": jobspec(
         "$me-db", group=QUICK_UPDATE + '\nvolume "d" {\n type = "host"\n source = "$me"\n sticky = true\n}'
     ),
     "volume.hcl": HOST_VOLUME % "$me",
+    "plugin.hcl": jobspec(
+        "$me-plugin",
+        job='type = "system"',
+        task='csi_plugin {\n id = "$me"\n type = "monolith"\n}',
+        script=f"exec {STEPPE} csi-plugin -dir $NOMAD_ALLOC_DIR/data",
+        memory=256,
+    ),
+    "csi.hcl": HOST_VOLUME.replace('"host"', '"csi"\nid = "$me"\ncapacity_min = "16MiB"').replace("mkdir", "$me")
+    % "$me",
     "pool.hcl": 'node_pool "$me" {\n description = "A pool"\n meta {\n a = "b"\n }\n}',
     "policy.hcl": 'namespace "*" {\n policy = "read"\n}\n',
 }
@@ -61,6 +75,9 @@ LOOKUPS = {
     "volume": ("volumes?type=host", lambda found: found[0]["ID"]),
     "ended": ("allocations", lambda found: all(a["ClientStatus"] != "running" for a in found) and " "),
     "claim": ("volumes/claims", lambda found: found[0]["ID"]),
+    "plugin": ("plugins?type=csi&prefix=$me", lambda found: found[0]["ControllersHealthy"] and found[0]["ID"]),
+    "snapshot": ("volumes/snapshot?plugin_id=$me", lambda found: found["Snapshots"][0]["ID"]),
+    "checked": ("service/$me", lambda found: found[0]["AllocID"]),
     "registration": ("service/$me", lambda found: found[0]["ID"]),
     "token": ("acl/tokens", lambda found: next(t["AccessorID"] for t in found if t["Type"] == "client")),
     "role": ("acl/roles", lambda found: found[0]["ID"]),
@@ -97,7 +114,6 @@ CHAPTERS = {
         Row("alloc exec $alloc /bin/sh -c 'echo $$RELEASE; exit 3'", 3),
         Row("job action -job $me -group main -task work hi"),
         Row("alloc signal -s SIGUSR1 $alloc"),
-        Row("alloc checks $alloc"),
         Row("alloc restart $alloc work"),
         Row("job restart -yes $me"),
         Row("alloc stop -no-shutdown-delay $alloc", until=MONITOR),
@@ -189,11 +205,27 @@ CHAPTERS = {
         Row("volume claim delete -y $claim"),
         Row("volume delete -type host $ended $volume"),
     ],
+    "csi": [
+        Row("job run -detach plugin.hcl"),
+        Row("plugin status $plugin", until="Allocations"),
+        Row("volume create csi.hcl"),
+        Row("volume status -type csi $me", without="^State|^External ID"),
+        Row("volume snapshot create $me first", until="\n"),
+        Row("volume snapshot list -plugin $me", until="\n"),
+        Row("volume snapshot delete $me $snapshot"),
+        Row("volume detach $me $node"),
+        Row("volume delete $me"),
+        Row("volume deregister $me", 1),
+        Row("volume register csi.hcl", 1),
+        Row("job stop -purge -detach $me-plugin"),
+    ],
     "services": [
         Row("job run service.hcl", until=MONITOR),
         Row("service list -t '{{len .}}'"),
         Row("service info $me"),
         Row("service info -verbose $me"),
+        Row("alloc checks $checked", without="^ID|^Status =|^Output"),
+        Row("alloc status $checked", until="Task Resources", without="healthiness"),
         Row("service delete $me $registration"),
         Row("job stop -purge -detach $me-service"),
     ],

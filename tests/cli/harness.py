@@ -5,12 +5,12 @@ import io
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 from steppe.cli import main
+from tests.support.cluster import until
 
 STEPPE = str(Path(sys.executable).with_name("steppe"))
 
@@ -55,12 +55,8 @@ def background(program, *words, env=None, **options):
             child.kill()
 
 
-def eventually(look, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (found := look()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return found
+def eventually(look):
+    return until("a command to show a change", look)
 
 
 def jobspec(name, *, job="", group="", task="", script="echo started; exec sleep 600", memory=16):

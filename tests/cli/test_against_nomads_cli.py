@@ -8,9 +8,10 @@ from string import Template
 
 import pytest
 
+from steppe.cli import catalog
 from tests.cli.comparison import CHAPTERS, FILES, LOOKUPS
 from tests.cli.harness import eventually, process, steppe
-from tests.support import nomad
+from tests.support import needs, nomad
 
 pytestmark = pytest.mark.nomad
 
@@ -71,8 +72,16 @@ def nomad_agent(tmp_path_factory):
         eventually(lambda: " running " not in steppe("node", "status", "-self", "-short", env=env).out)
 
 
+def test_the_table_covers_nomads_commands():
+    routes = (needs.shared() / "reference" / "nomad-cli-routes.tsv").read_text().splitlines()[1:]
+    wanted = {catalog.resolve(route.partition("\t")[0].split())[0] for route in routes}
+    assert wanted <= {catalog.resolve(row.line.split())[0] for rows in CHAPTERS.values() for row in rows}
+
+
 @pytest.mark.parametrize("chapter", CHAPTERS)
 def test_both_clis_answer_alike(chapter, request, tmp_path, monkeypatch):
+    if chapter == "csi":
+        needs.root()
     env = request.getfixturevalue("nomad_agent" if chapter in ON_NOMAD else "agent")
     monkeypatch.chdir(tmp_path)
     rows = CHAPTERS[chapter]

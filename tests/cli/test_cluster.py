@@ -11,6 +11,7 @@ import pytest
 from steppe.cli.completion import candidates
 from tests.cli.harness import HOST_VOLUME, QUICK_UPDATE, STEPPE, background, eventually, jobspec, process, steppe
 from tests.support import nomad
+from tests.support.cluster import Cluster, free_port
 
 TICKING = "seq 1 5000; until [ -e $NOMAD_ALLOC_DIR/go ]; do sleep 0.2; done; echo went; exec sleep 600"
 
@@ -148,6 +149,38 @@ def test_restart_goes_through_every_replica(cli, reschedule):
         restarts = "{{range .}}{{.TaskStates.work.Restarts}}{{end}}"
         eventually(lambda: cli("job", "allocs", "-t", restarts, name) == "11\n")
     cli("stop", "-purge", "-detach", name)
+
+
+def test_a_drain_is_followed_until_the_node_is_empty():
+    with Cluster(client=True) as cluster:
+        env = {"NOMAD_ADDR": cluster.server.address}
+        steppe("run", "-", stdin=jobspec("moved", group=QUICK_UPDATE), env=env)
+        result = steppe("node", "drain", "-enable", "-m", "A new disk", "server", env=env)
+        assert [alloc["ClientStatus"] for alloc in cluster.allocs("moved")] == ["complete"]
+    assert "Drain complete" in result.out
+    assert result.out.endswith("have stopped\n")
+
+
+def test_the_first_steps_that_the_help_gives(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    http = free_port()
+    (tmp_path / "ports.hcl").write_text(
+        f"ports {{\n http = {http}\n rpc = {free_port()}\n}}\n"
+        'plugin "docker" {\n config {\n endpoint = "unix:///nonexistent/docker.sock"\n }\n}\n'
+        'plugin "podman" {\n config {\n socket_path = "unix:///nonexistent/podman.sock"\n }\n}\n'
+    )
+    env = {"NOMAD_ADDR": f"http://127.0.0.1:{http}"}
+    flags = ("-dev", "-config=ports.hcl", "-node=box", "-dc", "lab", "-meta", "rack=r0", "-log-level=error")
+    with background(STEPPE, "agent", *flags) as child:
+        try:
+            eventually(lambda: " ready" in steppe("node", "status", env=env).out)
+            assert steppe("node", "status", "-t", "{{.Datacenter}} {{.Meta.rack}}", "box", env=env).out == "lab r0\n"
+            steppe("job", "init")
+            assert steppe("job", "run", "-detach", "example.nomad.hcl", env=env).code == 0
+            eventually(lambda: "Hello from replica 0" in steppe("logs", "-job", "example", env=env).out)
+        finally:
+            child.terminate()
+            assert child.wait(60) == 0
 
 
 @pytest.mark.nomad

@@ -60,7 +60,7 @@ def _read_hcl(call: Call, path: str, source: str) -> JobFile:
         variables=variables,
         var_files=var_files,
         environ=environ,
-        base_dir=Path(path).absolute().parent,
+        base_dir=Path.cwd(),
         strict=call.flags.on("hcl2-strict", True),
     )
     # The submission is stored and shown to the job's readers, so it gets no value that was meant for another job.

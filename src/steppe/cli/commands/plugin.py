@@ -9,6 +9,24 @@ from steppe.cli.console import Style
 from steppe.cli.flags import choice, switch
 from steppe.transport import Document, segment
 
+# The API's fields, and the names under which capabilities are shown.
+_CAPABILITIES = {
+    "SupportsCreateDelete": "CREATE_DELETE_VOLUME",
+    "SupportsAttachDetach": "CONTROLLER_ATTACH_DETACH",
+    "SupportsListVolumes": "LIST_VOLUMES",
+    "SupportsGetCapacity": "GET_CAPACITY",
+    "SupportsCreateDeleteSnapshot": "CREATE_DELETE_SNAPSHOT",
+    "SupportsListSnapshots": "LIST_SNAPSHOTS",
+    "SupportsClone": "CLONE_VOLUME",
+    "SupportsReadOnlyAttach": "ATTACH_READONLY",
+    "SupportsExpand": "EXPAND_VOLUME",
+    "SupportsListVolumesAttachedNodes": "LIST_VOLUMES_PUBLISHED_NODES",
+    "SupportsCondition": "VOLUME_CONDITION",
+    "SupportsGet": "GET_VOLUME",
+    "SupportsStats": "GET_VOLUME_STATS",
+    "RequiresNodeStageVolume": "STAGE_UNSTAGE_VOLUME",
+}
+
 
 def _table(plugins: Sequence[Document]) -> str:
     spec: tables.Columns = {
@@ -58,7 +76,7 @@ def _capabilities(parts: Document | None, field: str) -> str:
     names = {
         name for part in (parts or {}).values() for name, value in (part.get(field) or {}).items() if value is True
     }
-    return "\n".join(f"  {name}" for name in sorted(names))
+    return "\n".join(f"  {name}" for name in sorted(_CAPABILITIES[name] for name in names & _CAPABILITIES.keys()))
 
 
 def _reach(nodes: Document) -> str:

@@ -101,15 +101,14 @@ def _is_spec(word: str) -> bool:
 
 
 def _read_spec(word: str) -> Document:
-    from steppe.hcl.legacy import parse_legacy
+    from steppe.hcl.legacy import parse_legacy, plain
 
     path = word.removeprefix("@")
     spec: Document = {}
     for item in parse_legacy(files.read_text(path), files.label(path)).items:
-        if item.keys[0].lower().replace("_", "") not in _SPEC_KEYS:
+        if (field := _SPEC_KEYS.get(item.keys[0].lower().replace("_", ""))) is None:
             raise item.span.error(f'Unknown key "{item.keys[0]}"; a variable has path, namespace and items')
-        value = item.value
-        spec[_SPEC_KEYS[item.keys[0].lower().replace("_", "")]] = value.plain() if hasattr(value, "plain") else value
+        spec[field] = plain(item.unlabelled())
     items = spec.get("Items") or {}
     if not isinstance(items, dict) or any(isinstance(value, dict | list) or value is None for value in items.values()):
         raise Invalid(f"{files.label(path)}: items must map keys to text")

@@ -95,7 +95,7 @@ def register(call: Call) -> None:
     volume["NodeID"] = lookup.node(call, volume["NodeID"])["ID"]
     reply = call.api.put("/v1/volume/host/register", {"Volume": volume}, scope)
     _show_warnings(call, reply)
-    call.out.say(f"==> Registered host volume {reply['Volume']['Name']} with ID {reply['Volume']['ID']}")
+    call.out.say(f"Registered host volume {reply['Volume']['Name']} with ID {reply['Volume']['ID']}")
 
 
 @command(

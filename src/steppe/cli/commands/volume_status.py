@@ -68,7 +68,7 @@ def status(call: Call) -> None:
     call.out.say(text.fields(head | ({"Last Error": volume["LastError"]} if volume.get("LastError") else {})))
     if call.flags.on("short"):
         return
-    call.out.section("Topology", topologies(volume.get("Topologies")))
+    call.out.section("Topologies", topologies(volume.get("Topologies")))
     modes = {"Access Mode": "AccessMode", "Attachment Mode": "AttachmentMode"}
     if capabilities := volume.get("RequestedCapabilities"):
         call.out.section("Capabilities", tables.columns(modes, capabilities))
@@ -114,7 +114,8 @@ def _list_external(call: Call) -> None:
     for plugin in call.api.get("/v1/plugins", {"type": "csi"}) or ():
         if not plugin.get("ControllersHealthy"):
             continue
-        volumes, token = [], None
+        volumes: list[Document] = []
+        token = None
         try:
             while token != "":
                 reply = call.api.get("/v1/volumes/external", {"plugin_id": plugin["ID"], "next_token": token})

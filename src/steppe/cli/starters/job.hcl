@@ -37,7 +37,11 @@ job "example" {
 
       config {
         command = "/bin/sh"
-        args    = ["-c", "while true; do echo \"$GREETING from replica $NOMAD_ALLOC_INDEX\"; sleep 5; done"]
+        args = ["-c", <<-EOF
+          trap exit INT TERM
+          while echo "$GREETING from replica $NOMAD_ALLOC_INDEX"; do sleep 5 & wait; done
+        EOF
+        ]
       }
 
       env {
