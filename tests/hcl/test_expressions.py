@@ -76,6 +76,7 @@ def test_nomad_gives_the_same_results(tmp_path):
         "a" + "[*]" * 5000,
         '"' + "%{if true}" * 5000 + '"',
         "(false||true&&1==1<1+1*" * 40 + "1" + ")" * 40,
+        'regex_replace(format("%100000s", ""), " *b| ", "")',
         "1e999999999",
         "1e999 * 1e999",
         'try(format("%999999999s", "a"), 1)',
@@ -97,6 +98,12 @@ def test_locals_cannot_grow_without_bound(step):
     chain = "".join(f"a{n + 1} = {step.format(n)}\n" for n in range(2000))
     with pytest.raises(Invalid, match="limit"):
         evaluate("1", f'locals {{\na0 = "x"\n{chain}}}\n')
+
+
+def test_calls_that_fail_cannot_run_without_bound(monkeypatch):
+    monkeypatch.setattr("steppe.hcl.limits.MAX_CPU_SECONDS", 0.05)
+    with pytest.raises(Invalid, match="CPU time"):
+        evaluate("[for a in range(1000) : can(range(0, 9, 0.001))]")
 
 
 def test_a_long_sum_is_not_deep():

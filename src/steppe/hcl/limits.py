@@ -1,5 +1,6 @@
 """Bounds on what a file may cost, since a server parses whatever it is sent."""
 
+import time
 from typing import Any
 
 from steppe.errors import Invalid
@@ -12,11 +13,13 @@ MAX_TEXT_LENGTH = 8 << 20
 MAX_ELEMENTS = 100_000
 MAX_EXPONENT = 1000
 MAX_STEPS = 4_000_000
+MAX_CPU_SECONDS = 5
 
 CHARACTERS_PER_STEP = 8
 EXPRESSION_STEPS = 6
 BLOCK_STEPS = 100
 ERROR_STEPS = 50
+_LONG_NUMBER_STEPS = 500
 
 
 class LimitExceeded(Invalid):
@@ -38,6 +41,12 @@ class Budget:
 
     def __init__(self) -> None:
         self._steps = MAX_STEPS
+        self._began = time.thread_time()
+
+    def check_time(self) -> None:
+        """Steps only estimate a function's work, and one that fails has no result to be charged for."""
+        if time.thread_time() - self._began > MAX_CPU_SECONDS:
+            raise LimitExceeded(f"evaluation takes more than the limit of {MAX_CPU_SECONDS} seconds of CPU time")
 
     def spend(self, steps: int) -> None:
         self._steps -= steps
@@ -68,4 +77,6 @@ class Budget:
 
 
 def _printing_cost(number: Any) -> int:
-    return number.bit_length() // 3 if isinstance(number, int) else 100 * CHARACTERS_PER_STEP
+    if isinstance(number, int) and number.bit_length() <= 512:
+        return number.bit_length() // 3
+    return _LONG_NUMBER_STEPS * CHARACTERS_PER_STEP

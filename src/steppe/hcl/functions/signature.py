@@ -29,6 +29,7 @@ class Function(NamedTuple):
         if len(arguments) < wanted or (len(arguments) > wanted and self.rest is None):
             raise Invalid(f"it takes {'at least ' if self.rest else ''}{wanted} argument(s), not {len(arguments)}")
         budget.spend(self.price)
+        budget.check_time()
         for argument in arguments:
             budget.weigh(argument, rate=self.rate)
         result = self.run(*(self._converted(position, argument) for position, argument in enumerate(arguments)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from steppe.errors import Invalid
 from steppe.hcl.functions.signature import Library
-from steppe.hcl.limits import check_element_count, check_text_length
+from steppe.hcl.limits import LimitExceeded, check_element_count, check_text_length
 from steppe.hcl.values import List, Value, to_integer, to_string, to_strings
 
 FUNCTIONS = Library()
@@ -14,6 +14,7 @@ _JOINER = "\u200d"
 _WORD_START = re.compile(r"(?:^|(?<=[^\w\x80-\U0010ffff])|(?<=\s))\w")
 _GROUP_REFERENCE = re.compile(r"\$(?:(\$)|\{(\w+)\}|(\w+))")
 _MAX_PATTERN_LENGTH = 1000
+_MAX_SEARCHED = 50_000_000
 
 
 def graphemes(text: str) -> list[str]:
@@ -92,12 +93,15 @@ def _substr(text: str, offset: int, length: int) -> Value:
     return "".join(rest if length < 0 else rest[:length])
 
 
-@FUNCTIONS.define("regex_replace", to_string, to_string, to_string, price=1000, rate=200)
+@FUNCTIONS.define("regex_replace", to_string, to_string, to_string, price=2000, rate=200)
 def _regex_replace(text: str, pattern: str, replacement: str) -> Value:
     pieces: list[str] = []
     length, done, previous_end = 0, 0, -1
     check_element_count(replacement.count("$") * (len(text) + 1) // 10)
-    for match in _compile(pattern).finditer(text):
+    for count, match in enumerate(_compile(pattern).finditer(text)):
+        # One search is linear, but each match starts another, which may read to the end.
+        if count * len(text) > _MAX_SEARCHED:
+            raise LimitExceeded(f"matches times the text's length are above the limit of {_MAX_SEARCHED:,}")
         # Unlike Python, Go finds no empty match right after another match.
         if match.end() > previous_end:
             pieces += text[done : match.start()], _expand(replacement, match)
