@@ -61,9 +61,18 @@ FILES = {
     "policy.hcl": 'namespace "*" {\n policy = "read"\n}\n',
 }
 
+
+def is_up_again(task):
+    return task["Restarts"] and task["Events"][-1]["Type"] == "Started"
+
+
 # A route, and how to pick the value from its reply. A row waits until there is one.
 LOOKUPS = {
     "alloc": ("job/$me/allocations", lambda found: next(a["ID"] for a in found if a["ClientStatus"] == "running")),
+    "restarted": (
+        "job/$me/allocations",
+        lambda found: is_up_again(found[0]["TaskStates"]["work"]) and found[0]["JobID"],
+    ),
     "node": ("nodes", lambda found: found[0]["ID"]),
     "eval": ("job/$me-big/evaluations", lambda found: next(e["ID"] for e in found if e["Status"] == "complete")),
     "deployment": ("job/$me-canary/deployment", lambda found: found["ID"]),
@@ -115,7 +124,7 @@ CHAPTERS = {
         Row("job action -job $me -group main -task work hi"),
         Row("alloc signal -s SIGUSR1 $alloc"),
         Row("alloc restart $alloc work"),
-        Row("job restart -yes $me"),
+        Row("job restart -yes $restarted"),
         Row("alloc stop -no-shutdown-delay $alloc", until=MONITOR),
         Row("job tag apply -name first -description Good $me"),
         Row("job run -var release=2 web.hcl", until=MONITOR),
@@ -232,7 +241,7 @@ CHAPTERS = {
     "variables": [
         Row("var put $me/a x=1 y=2"),
         Row("var put $me/a x=2", 1),
-        Row("var put -force -out none $me/a x=3"),
+        Row("var put -force $me/a x=3"),
         Row("var get -out table $me/a"),
         Row("var get -item x $me/a"),
         Row("var get $me/missing", 1),

@@ -12,6 +12,7 @@ from steppe.cli import catalog
 from tests.cli.comparison import CHAPTERS, FILES, LOOKUPS
 from tests.cli.harness import eventually, process, steppe
 from tests.support import needs, nomad
+from tests.support.cluster import end_processes_under, unmount_under
 
 pytestmark = pytest.mark.nomad
 
@@ -63,13 +64,15 @@ def play(rows, me, run, env, folder):
 @pytest.fixture(scope="module")
 def nomad_agent(tmp_path_factory):
     settings = "acl {\n enabled = true\n}\nclient {\n cpu_total_compute = 4000\n}"
-    with nomad.agent(tmp_path_factory.mktemp("nomad"), settings, client=True) as (address, _):
-        env = {"NOMAD_ADDR": address, "NOMAD_TOKEN": nomad.call(address, "PUT", "acl/bootstrap")["SecretID"]}
-        eventually(lambda: " ready" in steppe("node", "status", env=env).out)
-        yield env
-        for job in steppe("job", "inspect", "-t", "{{range .}}{{.ID}} {{end}}", env=env).out.split():
-            steppe("job", "stop", "-detach", job, env=env)
-        eventually(lambda: " running " not in steppe("node", "status", "-self", "-short", env=env).out)
+    home = tmp_path_factory.mktemp("nomad")
+    try:
+        with nomad.agent(home, settings, client=True) as (address, _):
+            env = {"NOMAD_ADDR": address, "NOMAD_TOKEN": nomad.call(address, "PUT", "acl/bootstrap")["SecretID"]}
+            eventually(lambda: " ready" in steppe("node", "status", env=env).out)
+            yield env
+    finally:
+        end_processes_under(home)
+        unmount_under(home)
 
 
 def test_the_table_covers_nomads_commands():
