@@ -1,7 +1,8 @@
 """What the store needs of a journal: a log of opaque entries, and a checkpoint that stands for its beginning."""
 
 from collections.abc import AsyncIterable, AsyncIterator
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from steppe.errors import Unavailable
 
@@ -10,7 +11,8 @@ class JournalError(Unavailable):
     """The journal could not be opened, read or written."""
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Entry:
     """`index` is that of the last transaction in `data`. All chunks of a checkpoint have the same one."""
 
     index: int

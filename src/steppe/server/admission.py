@@ -11,7 +11,7 @@ from steppe.specs.job.decode import decode_job
 from steppe.specs.job.support import unsupported
 from steppe.specs.job.validate import validate_job
 from steppe.state.snapshot import View
-from steppe.state.tables import JOBS, NAMESPACES, NODE_POOLS
+from steppe.state.tables import JOBS, NAMESPACES, NODE_POOLS, SCHEDULER_CONFIG
 
 
 def read_job(view: View, document: dict[str, Any], config: AgentConfig, namespace: str = DEFAULT) -> Job:
@@ -47,7 +47,7 @@ def admit(view: View, job: Job, config: AgentConfig) -> str:
         _check_same_kind(old, job)
     elif job.dispatched:
         raise Invalid("job can't be submitted with 'Dispatched' set")
-    return verdict.warning_text
+    return "\n".join(filter(None, (verdict.warning_text, _oversubscription_warning(view, job))))
 
 
 def check_limits(job: Job, config: AgentConfig) -> None:
@@ -57,6 +57,14 @@ def check_limits(job: Job, config: AgentConfig) -> None:
     total = sum(group.count for group in job.task_groups)
     if 0 < limits.job_max_count < total:
         raise Invalid(f"total count was greater than configured job_max_count: {total} > {limits.job_max_count}")
+
+
+def _oversubscription_warning(view: View, job: Job) -> str:
+    wanting = [f"{g.name}.{task.name}" for g in job.task_groups for task in g.tasks if task.resources.memory_max_mb]
+    by_pool = view.need(NODE_POOLS, job.node_pool).memory_oversubscription
+    if not wanting or (view.need(SCHEDULER_CONFIG, "").memory_oversubscription if by_pool is None else by_pool):
+        return ""
+    return f"Memory oversubscription is not enabled, so memory_max has no effect on: {', '.join(wanting)}"
 
 
 def _check_namespace_rules(job: Job, namespace: Namespace) -> None:

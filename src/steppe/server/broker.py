@@ -77,7 +77,7 @@ class Broker:
                 self._observe(evaluation)
             else:
                 self._drop(eval_id)
-        for job_key in {evaluation.job_key for _, _, evaluation in commit.of(EVALS) if evaluation is not None}:
+        for job_key in {evaluation.job_key for _, old, new in commit.of(EVALS) if (evaluation := new or old)}:
             if snapshot.count(OPEN_EVALS, job_key):
                 self._wait_index[job_key] = commit.index
             else:

@@ -1,14 +1,13 @@
 """The moves of a deployment, by an operator or by its controller."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from steppe.errors import Conflict, Invalid, NotFound
 from steppe.model.alloc import Alloc
 from steppe.model.deployment import Deployment, DeploymentStatus, GroupRollout, running_description
 from steppe.model.evaluation import Trigger
 from steppe.model.job.changes import same_spec
-from steppe.model.record import replace
+from steppe.model.record import Record, replace
 from steppe.model.slot import slot_key
 from steppe.server.evals import add_eval
 from steppe.server.jobs import derive_version
@@ -21,7 +20,7 @@ from steppe.state.transaction import Txn
 UNHEALTHY = "Failed due to unhealthy allocations"
 
 
-class Moved(NamedTuple):
+class Moved(Record, frozen=True):
     eval_id: str
     index: int
     reverted_version: int | None = None

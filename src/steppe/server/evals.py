@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from steppe.errors import Conflict, NotFound
 from steppe.model.alloc import JobKey
 from steppe.model.evaluation import EvalStatus, Evaluation, Trigger
 from steppe.model.job.job import Job
 from steppe.model.plan import Plan
 from steppe.model.record import MINUTE_NS, replace
 from steppe.state.queries import latest_deployment
-from steppe.state.tables import EVALS, JOBS, OPEN_EVALS
+from steppe.state.tables import EVALS, JOBS, OPEN_EVALS, SCHEDULER_CONFIG
 from steppe.state.transaction import Txn
 
 FOLLOW_UP_DELAY_NS = MINUTE_NS
@@ -60,7 +61,7 @@ def settle_eval(tx: Txn, evaluation: Evaluation, plan: Plan) -> None:
         _close(tx, evaluation, plan)
         return
     others = [e for e in tx.find(OPEN_EVALS, job.key) if e.id != evaluation.id]
-    blocked = _block(tx, job, evaluation, plan, others) if plan.failures else None
+    blocked = _block(tx, job, evaluation, plan, others) if plan.waits_for else None
     delayed = _delay(tx, job, evaluation, plan, others) if plan.wake_at_ns else None
     kept = [standing.id for standing in (blocked, delayed) if standing is not None]
     cancel_evals(tx, [e for e in others if e.id not in kept and _answered(e, plan)], evaluation)
@@ -90,6 +91,16 @@ def fail_eval(tx: Txn, eval_id: str, cause: str) -> None:
         follow_up_id = add_eval(tx, job, Trigger.FAILED_FOLLOW_UP, previous_id=eval_id, wait_until_ns=when_ns).id
     failed = replace(evaluation, status=EvalStatus.FAILED, description=cause, next_id=follow_up_id)
     tx.put(EVALS, replace(failed, modify_time_ns=tx.now_ns))
+
+
+def delete_evals(tx: Txn, eval_ids: Iterable[str]) -> None:
+    """For an operator who must empty the queue. Nothing then looks at those jobs until their next change."""
+    if not tx.need(SCHEDULER_CONFIG, "").pause_eval_broker:
+        raise Conflict("eval broker is enabled; eval broker must be paused to delete evals")
+    for eval_id in eval_ids:
+        if tx.get(EVALS, eval_id) is None:
+            raise NotFound(f"eval not found: {eval_id}")
+        tx.delete(EVALS, eval_id)
 
 
 def cancel_evals(tx: Txn, evals: list[Evaluation], instead: Evaluation) -> None:

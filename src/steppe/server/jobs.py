@@ -1,14 +1,12 @@
 """What operators do to jobs: run, stop, purge, revert and evaluate."""
 
-from typing import NamedTuple
-
 from steppe.errors import Conflict, Invalid, PermissionDenied
 from steppe.model.alloc import JobKey
 from steppe.model.evaluation import Trigger
 from steppe.model.history import Submission
 from steppe.model.job.changes import same_spec
 from steppe.model.job.job import Job
-from steppe.model.record import replace
+from steppe.model.record import Record, replace
 from steppe.model.slot import Ending, Outcome
 from steppe.server.admission import admit
 from steppe.server.evals import add_eval
@@ -21,7 +19,7 @@ from steppe.state.tables import ALLOCS_BY_JOB, JOBS, SCHEDULER_CONFIG, SLOTS, SL
 from steppe.state.transaction import Txn
 
 
-class Receipt(NamedTuple):
+class Receipt(Record, frozen=True):
     """`eval_id` is empty for a job that only launches children."""
 
     job: Job
@@ -46,6 +44,8 @@ def register_job(
     """A job that has not changed gets no new version. `submission.job` is set here."""
     check_open_for_jobs(tx, privileged)
     old = tx.get(JOBS, job.key)
+    # Only the server makes children: a parent's name gives access to its variables.
+    job = replace(job, parent_id=old.parent_id if old else "")
     if old is not None:
         job = _preserving(old, job, preserve_counts, preserve_resources)
     warnings = admit(tx, job, config)
@@ -61,7 +61,7 @@ def register_job(
             warnings = f"{warnings}\njob source size of {size} exceeds job_max_source_size and is not kept".strip()
     if old is not None:
         prune_versions(tx, job.key, config.server.job_tracked_versions)
-    return receipt(tx, job, Trigger.JOB_REGISTER, eval_priority)._replace(warnings=warnings)
+    return replace(receipt(tx, job, Trigger.JOB_REGISTER, eval_priority), warnings=warnings)
 
 
 def stop_job(
@@ -81,7 +81,7 @@ def stop_job(
     if purge:
         claims = job_purged(tx, job)
         forget_job(tx, job)
-        return receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority)._replace(deleted_claims=claims)
+        return replace(receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority), deleted_claims=claims)
     if not job.stop:
         job = derive_version(tx, job, replace(job, stop=True))
     return receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority)
@@ -105,7 +105,7 @@ def revert_job(
         raise Conflict(f"Current job has version {current.version}; enforcing version {prior_version}")
     warnings = admit(tx, wanted, config)
     job = derive_version(tx, wanted, replace(wanted, stop=False))
-    return receipt(tx, job, Trigger.JOB_REGISTER)._replace(warnings=warnings)
+    return replace(receipt(tx, job, Trigger.JOB_REGISTER), warnings=warnings)
 
 
 def evaluate_job(tx: Txn, key: JobKey, *, force_reschedule: bool = False) -> Receipt:

@@ -55,6 +55,8 @@ def add_version(tx: Txn, job: Job) -> Job:
         version=0 if old is None else old.version + 1,
         stable=False,
         version_tag=None,
+        status="pending",
+        status_description="",
         submit_time_ns=tx.now_ns,
         create_index=tx.index if old is None else old.create_index,
         modify_index=tx.index,
@@ -76,8 +78,9 @@ def forget_job(tx: Txn, job: Job) -> None:
     save_allocs(tx, (stop_alloc(alloc, "alloc not needed as job is stopped") for alloc in live))
     tx.delete(SLOTS, *(slot.key for slot in tx.find(SLOTS_BY_JOB, job.key)))
     tx.delete(DEPLOYMENTS, *(deployment.id for deployment in tx.find(DEPLOYMENTS_BY_JOB, job.key)))
-    for table in (JOBS, LAUNCHES, SCALING_LOGS):
-        tx.delete(table, job.key)
+    tx.delete(JOBS, job.key)
+    tx.delete(LAUNCHES, job.key)
+    tx.delete(SCALING_LOGS, job.key)
     prune_versions(tx, job.key, 0)
 
 

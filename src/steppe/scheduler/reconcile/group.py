@@ -93,7 +93,7 @@ class GroupReconciler:
                     self._stop(alloc.id, NOT_NEEDED)
                 elif seat.slot and seat.slot.disconnected and seat.rival is None:
                     ask.replaces = Stop(seat.slot.disconnected, AWAY_TOO_LONG)
-            case Action.PLACE | Action.RETRY | Action.WAIT | Action.RETIRE:
+            case Action.PLACE | Action.RETRY | Action.WAIT | Action.RETIRE | Action.ROLL:
                 raise ValueError(f"{action} does not apply to the live allocation {alloc.id}")
             case _:
                 assert_never(action)
@@ -172,7 +172,7 @@ class GroupReconciler:
         """Each replica that the deployment has taken on and that is not healthy uses up one of max_parallel."""
         room = self._survey.group.update.max_parallel if self._survey.group and self._survey.group.update else 0
         for seat in self._survey.seats:
-            if not seat.wanted or not self._in_deployment(seat.alloc or (seat.slot and seat.slot.ending)):
+            if not seat.wanted or not self._in_deployment(seat.last):
                 continue
             if seat.alloc is not None and seat.alloc.healthy is False:
                 return 0

@@ -30,6 +30,10 @@ class Seat:
     occupant: Occupant = Occupant.NEW
     rival: Alloc | None = None  # A disconnected allocation came back, and this one of the two must go.
 
+    @property
+    def last(self) -> Alloc | Ending | None:
+        return self.alloc or (self.slot.ending if self.slot else None)
+
 
 class Survey:
     def __init__(self, view: View, job: Job, name: str, slots: list[Slot], terrain: Terrain, now_ns: int) -> None:
@@ -49,7 +53,7 @@ class Survey:
 
     def previous_version(self) -> Job:
         """The newest version before this one that the group's replicas run, or ran until they ended."""
-        held = (seat.alloc or (seat.slot and seat.slot.ending) for seat in self.seats)
+        held = (seat.last for seat in self.seats)
         older = [last.job for last in held if last and last.job.version < self.job.version]
         return job_of(self.view, max(older, key=lambda ref: ref.version)) if older else self.job
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from steppe.model.alloc import JobKey
 from steppe.model.job.job import Job, JobStatus
@@ -12,6 +13,7 @@ from steppe.server.store import Store
 from steppe.server.versions import forget_job, prune_versions
 from steppe.specs.agent_config import ServerConfig
 from steppe.state.queries import job_status, latest_deployment, versions_of
+from steppe.state.schema import Index
 from steppe.state.snapshot import View
 from steppe.state.tables import (
     ALLOCS,
@@ -29,7 +31,21 @@ from steppe.state.tables import (
     VERSIONS_BY_JOB,
 )
 from steppe.state.transaction import Txn
-from steppe.state.volumes import ATTACHMENTS_BY_NODE, CLAIMS_BY_JOB, HOST_VOLUMES_BY_NODE
+from steppe.state.volumes import (
+    ATTACHMENTS_BY_NODE,
+    CLAIMS_BY_JOB,
+    CSI_VOLUMES_BY_MAKER,
+    HOST_VOLUMES_BY_MAKER,
+    HOST_VOLUMES_BY_NODE,
+)
+
+_DEPENDANTS: tuple[Index[JobKey, Any], ...] = (
+    OPEN_EVALS,
+    JOBS_BY_PARENT,
+    CLAIMS_BY_JOB,
+    HOST_VOLUMES_BY_MAKER,
+    CSI_VOLUMES_BY_MAKER,
+)
 
 IsOld = Callable[[int, int], bool]  # Of a time and a threshold.
 
@@ -84,9 +100,7 @@ def _is_over(view: View, job: Job) -> bool:
     """Whether nobody can need the job again. One that owns data stays, so that its owner decides by purging it."""
     if not (job.stop or job.is_batch) or job_status(view, job) is not JobStatus.DEAD:
         return False
-    if view.count(OPEN_EVALS, job.key) or view.count(JOBS_BY_PARENT, job.key) or view.count(CLAIMS_BY_JOB, job.key):
-        return False
-    if any(request.create for group in job.task_groups for request in group.volumes.values()):
+    if any(view.count(index, job.key) for index in _DEPENDANTS):
         return False
     if any(slot.alloc_ids for slot in view.find(SLOTS_BY_JOB, job.key)):
         return False

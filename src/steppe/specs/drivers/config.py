@@ -83,7 +83,7 @@ class _Reader:
         self.allow_references = allow_references
         self.problems: list[str] = []
 
-    def record(self, schema: type[Record], body: dict[str, Any], path: str) -> Any:
+    def record(self, schema: type[Any], body: dict[str, Any], path: str) -> Any:
         fields, values = _fields(schema), {}
         for key, value in body.items():
             if (field := fields.get(key)) is None:
@@ -119,7 +119,7 @@ class _Reader:
         except Invalid as wanted:
             return self.problems.append(f"{path} must be {wanted}")
 
-    def _merged(self, value: object, path: str) -> dict[str, Any]:
+    def _merged(self, value: Any, path: str) -> dict[str, Any]:
         """A block, and an object that is written in place, arrive as a list of maps."""
         parts = value if isinstance(value, list | tuple) else [value]
         if all(isinstance(part, dict) for part in parts):

@@ -1,7 +1,7 @@
 """The `config` block of the `podman` driver, whose tasks run through the Docker driver."""
 
 import re
-from typing import Final
+from typing import Any, Final
 
 from msgspec import field
 
@@ -84,7 +84,8 @@ def as_docker(config: PodmanConfig) -> DockerConfig:
         "userns_mode": config.userns,
         "shm_size": _bytes(config.shm_size or "0"),
     }
-    return DockerConfig(**same_name | translated)
+    settings: dict[str, Any] = same_name | translated
+    return DockerConfig(**settings)
 
 
 def _device(text: str) -> DockerDevice:

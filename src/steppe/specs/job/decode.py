@@ -4,6 +4,7 @@ A default that never varies is on its record. Here are those that depend on the 
 """
 
 import posixpath
+from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -205,7 +206,7 @@ def _complete_vault(vault: Document) -> None:
     _upper_signal(vault)
 
 
-_TASK_BLOCKS: Final = {
+_TASK_BLOCKS: Final[dict[str, Callable[[Any], object]]] = {
     "Artifacts": _complete_artifact,
     "Templates": _complete_template,
     "Vault": _complete_vault,

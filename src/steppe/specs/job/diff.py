@@ -74,7 +74,7 @@ def diff_jobs(old: Job | None, new: Job | None, contextual: bool) -> Document:
 
 
 def _job_document(job: Job | None) -> Document | None:
-    return job and {key: value for key, value in encode_job(job).items() if key not in _UNSEEN}
+    return None if job is None else {key: value for key, value in encode_job(job).items() if key not in _UNSEEN}
 
 
 def _by_name(old: Document | None, new: Document | None, key: str) -> Iterator[tuple[str, Any, Any]]:
@@ -132,7 +132,7 @@ def _text(value: Any) -> str:
 
 
 def _flat(block: Document | None) -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in (block or {}).items():
         if isinstance(value, dict) and key in _TEXT_MAPS:
             flat |= {f"{key}[{name}]": text for name, text in value.items()}

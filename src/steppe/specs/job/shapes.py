@@ -101,7 +101,7 @@ def _block_reader(block: inspect.StructType) -> _Reader:
             try:
                 if scalar is None:
                     item = read(item)
-                elif type(item) is not scalar or (scalar is int and not -_INT64 <= item < _INT64):
+                elif type(item) is not scalar or (type(item) is int and not -_INT64 <= item < _INT64):
                     raise _wrong(item, scalar)
             except _Mistake as mistake:
                 mistake.path = f".{name}{mistake.path}"

@@ -1,0 +1,30 @@
+"""An event loop whose time jumps ahead whenever every task waits."""
+
+import asyncio
+
+
+class Deadlock(Exception):
+    pass
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    def __init__(self):
+        super().__init__()
+        self._now = 0.0
+        self._selector = self
+        self._clock_resolution = 1e-7
+
+    def time(self):
+        return self._now
+
+    def select(self, timeout):
+        if timeout is None:
+            raise Deadlock("every task waits, and no timer is set")
+        self._now += timeout
+        return ()
+
+    def _process_events(self, event_list):
+        pass
+
+    def _write_to_self(self):
+        pass
