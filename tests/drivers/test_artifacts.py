@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import ssl
 import subprocess
 import tarfile
 import zipfile
@@ -15,6 +16,8 @@ from steppe.client.artifacts.source import parse_source
 from steppe.client.drivers.base import StartError
 from steppe.errors import Invalid
 from steppe.specs.agent_config import AgentConfig, ArtifactConfig, ClientConfig
+from steppe.specs.job.decode import decode_job
+from steppe.specs.job.support import unsupported
 from tests.support import needs
 
 
@@ -121,6 +124,25 @@ async def test_headers_and_queries_are_sent_and_kept_out_of_errors(site):
     assert "cret" not in str(caught.value)
 
 
+async def test_https_checks_the_certificate_unless_told_not_to(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    pem, openssl = tmp_path / "pem", needs.program("openssl", "openssl")
+    make = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=t", "-keyout", "-", "-out", "-"]
+    pem.write_bytes(subprocess.run([openssl, *make], capture_output=True, check=True).stdout)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    app = web.Application()
+    app.router.add_static("/", tmp_path)
+    await (server := TestServer(app)).start_server(ssl=context)
+    try:
+        fetch, source = ArtifactFetcher(AgentConfig()).fetch, f"https://127.0.0.1:{server.port}/pem"
+        with pytest.raises(StartError, match="certificate verify failed"):
+            await fetch(ArtifactRequest(source=source), tmp_path, tmp_path / "t")
+        await fetch(ArtifactRequest(source=source, insecure=True), tmp_path, tmp_path / "t")
+    finally:
+        await server.close()
+    assert (tmp_path / "t" / "local" / "pem").read_bytes() == pem.read_bytes()
+
+
 async def test_checksums(site):
     (site.served / "f").write_bytes(b"x")
     sha256, md5 = hashlib.sha256(b"x").hexdigest(), hashlib.md5(b"x").hexdigest()
@@ -224,3 +246,11 @@ def test_forms_of_sources():
     ):
         with pytest.raises(Invalid, match="use an HTTP"):
             parse_source(source, {})
+
+
+def test_other_sources_are_refused_with_the_job():
+    artifacts = [
+        {"GetterSource": source} for source in ("s3::https://host/b", "https://host/s3::x", "git::https://host")
+    ]
+    job = decode_job({"ID": "j", "TaskGroups": [{"Name": "g", "Tasks": [{"Name": "t", "Artifacts": artifacts}]}]})
+    assert unsupported(job) == ['an artifact from s3 is not supported (task "g.t")']

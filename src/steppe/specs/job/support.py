@@ -1,5 +1,6 @@
 """The features of a jobspec that Steppe reads and cannot run."""
 
+import re
 from collections.abc import Iterator
 
 from steppe.model.job.group import TaskGroup
@@ -7,6 +8,8 @@ from steppe.model.job.identity import DEFAULT_IDENTITY, Consul
 from steppe.model.job.job import Job
 from steppe.model.job.task import Task
 from steppe.specs.drivers.config import SCHEMAS, unsupported_keys
+
+_FOREIGN_SOURCE = re.compile(r"(?:git::)?(s3|gcs|gs|hg|file)(?:::|://)")
 
 
 def unsupported(job: Job) -> list[str]:
@@ -56,6 +59,8 @@ def _in_task(task: Task) -> list[str]:
         "schedule": task.schedule,
     }
     found = [feature for feature, value in used.items() if value]
+    sources = (_FOREIGN_SOURCE.match(artifact.getter_source) for artifact in task.artifacts)
+    found += [f"an artifact from {source[1]}" for source in sources if source]
     if task.driver and task.driver not in SCHEMAS:
         found.append(f'the driver "{task.driver}"')
     found += [f"{task.driver}'s config.{key}" for key in unsupported_keys(task.driver, task.config)]
