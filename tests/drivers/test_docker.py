@@ -1,6 +1,8 @@
 import asyncio
 import base64
+import contextlib
 import json
+import os
 import shutil
 import socket
 
@@ -157,6 +159,20 @@ async def test_what_the_client_does_not_allow(rig, engine, tmp_path, config, cau
     with pytest.raises(StartError, match=cause) as caught:
         await rig.driver.start(launch, rig.progress)
     assert (caught.value.recoverable, engine.containers()) == (False, [])
+
+
+async def test_what_the_client_does_allow(rig, engine):
+    await rig.restart(allow_privileged=True, allow_caps=["sys_admin"])
+    with contextlib.suppress(StartError):  # An engine that lacks some capability itself makes it, but cannot start it.
+        await rig.start("true", config={"privileged": True})
+    (listed,) = engine.containers()
+    assert engine.call("GET", f"/containers/{listed['Id']}/json")["HostConfig"]["Privileged"]
+    assert (
+        int((await rig.run("grep CapEff /proc/self/status", config={"cap_add": ["sys_admin"]})).split()[1], 16)
+        == 1 << 21
+    )
+    printed = await rig.run("readlink /proc/self/ns/net", config={"network_mode": "host"})
+    assert printed.strip() == os.readlink(engine.namespace)
 
 
 @pytest.mark.parametrize("tty", [False, True])

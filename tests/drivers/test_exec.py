@@ -1,9 +1,10 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from steppe.client.drivers.base import Device, Mount, StartError
+from steppe.client.drivers.base import Device, Mount, Propagation, StartError
 from tests.drivers.rig import awaiting
 
 
@@ -70,6 +71,21 @@ async def test_host_modes_and_devices(rig):
     script = "readlink /proc/self/ns/pid; head -c 3 /dev/nought | wc -c"
     printed = await rig.run(script, config={"pid_mode": "host"}, devices=devices)
     assert printed.split() == [os.readlink("/proc/self/ns/pid"), "3"]
+
+
+async def test_a_storage_plugins_mounts_reach_the_host(rig, tmp_path):
+    await rig.restart(client={"options": {"user.denylist": ""}}, allow_caps=["all"])
+    (staging := tmp_path / "staging").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "--make-shared", "staging", staging], check=True)
+    try:
+        mounts = (Mount(host_path=str(staging), task_path="/csi", propagation=Propagation.BIDIRECTIONAL),)
+        script = "mkdir /csi/v && mount -t tmpfs v /csi/v && stat -c %d /dev"
+        printed = await rig.run(script, user="root", csi_plugin=True, mounts=mounts, config={"cap_add": ["sys_admin"]})
+        assert int(printed) == os.stat("/dev").st_dev
+        assert (staging / "v").is_mount()
+        assert str(rig.alloc_dir) not in Path("/proc/self/mounts").read_text()
+    finally:
+        subprocess.run(["umount", "--recursive", staging], check=True)
 
 
 async def test_it_says_why_it_cannot_run(rig, monkeypatch):

@@ -37,7 +37,7 @@ async def test_statistics_without_cgroups_count_orphans(rig, without_cgroups):
 
 
 async def test_a_task_starts_clean(rig):
-    printed = await rig.run("grep -E 'SigIgn|SigBlk' /proc/self/status; ls /proc/self/fd", lease_ns=None)
+    printed = await rig.run("grep -E 'SigIgn|SigBlk' /proc/self/status; ls /proc/self/fd")
     assert printed.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2", "3"]
 
 

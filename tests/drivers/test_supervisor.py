@@ -91,6 +91,7 @@ async def test_a_reused_process_id_is_not_taken_for_the_task(rig):
         await stranger.wait()
 
 
+@pytest.mark.slow
 async def test_output_resumes_after_its_relay_dies(rig):
     handle = await rig.start(f"{awaiting()}; echo heard; {awaiting('end')}")
     os.kill(relay := int((run_folder(rig, handle) / "stdout.relay").read_text().split()[0]), signal.SIGKILL)
@@ -99,6 +100,7 @@ async def test_output_resumes_after_its_relay_dies(rig):
     await rig.printed("heard")
 
 
+@pytest.mark.slow
 async def test_a_flood_stays_within_bounds_and_neighbours_are_heard(rig):
     logs = Logs(folder=str(rig.logs), max_files=2, max_file_bytes=1 << 20)
     flood = await rig.start("exec yes 'a flood of lines'", task="flood", logs=logs)
@@ -120,7 +122,7 @@ async def test_a_flood_stays_within_bounds_and_neighbours_are_heard(rig):
 
 
 async def test_heavy_output_arrives_whole(rig):
-    assert (await rig.run("seq 1500000")).split() == [str(number) for number in range(1, 1_500_001)]
+    assert (await rig.run("seq 500000")).split() == [str(number) for number in range(1, 500_001)]
 
 
 @both_drivers

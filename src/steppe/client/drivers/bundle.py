@@ -1,6 +1,7 @@
 """The OCI description from which runc starts an `exec` task."""
 
 import os
+import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,8 @@ PROPAGATION = {
     Propagation.HOST_TO_TASK: "rslave",
     Propagation.BIDIRECTIONAL: "rshared",
 }
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+READ_ONLY_OPTIONS = ["ro", "rro"] if KERNEL >= (5, 12) else ["ro"]  # The second also covers mounts below.
 INERT = ["nosuid", "noexec", "nodev"]
 PROC = {"destination": "/proc", "type": "proc", "source": "proc", "options": INERT}
 SYS = {"destination": "/sys", "type": "sysfs", "source": "sysfs", "options": [*INERT, "ro"]}
@@ -152,7 +155,7 @@ def _bind(mount: Mount) -> Json:
         "destination": "/" + "/".join(parts_beneath(mount.task_path)),
         "type": "bind",
         "source": mount.host_path,
-        "options": ["rbind", PROPAGATION[mount.propagation], *(["ro", "rro"] if mount.read_only else [])],
+        "options": ["rbind", PROPAGATION[mount.propagation], *(READ_ONLY_OPTIONS if mount.read_only else [])],
     }
 
 
