@@ -1,0 +1,120 @@
+"""Feasibility and scores the slow and obvious way: one node at a time, from the records, with nothing kept."""
+
+from collections import Counter
+from fnmatch import fnmatchcase
+
+from steppe.model.alloc import Alloc, Cores, JobRef, Port, Resources
+from steppe.model.fit import misfit
+from steppe.model.matching import matches
+
+
+def value_of(node, target):
+    known = {
+        "${node.unique.id}": node.id,
+        "${node.unique.name}": node.name,
+        "${node.datacenter}": node.datacenter,
+        "${node.class}": node.node_class,
+        "${node.pool}": node.node_pool,
+        **{f"${{attr.{key}}}": value for key, value in node.attributes.items()},
+        **{f"${{meta.{key}}}": value for key, value in node.meta.items()},
+    }
+    return known.get(target) if target.startswith("${") else target
+
+
+def holds(node, rule):
+    return matches(rule.operand, value_of(node, rule.l_target), value_of(node, rule.r_target))
+
+
+class Oracle:
+    """For groups of one task, on nodes with one address. `allocs` are all that are live."""
+
+    def __init__(self, nodes, allocs, job, group, algorithm):
+        self.nodes, self.allocs, self.job, self.group, self.algorithm = nodes, allocs, job, group, algorithm
+        self.of_job = [alloc for alloc in allocs if alloc.job.id == job.id]
+        self.of_group = [alloc for alloc in self.of_job if alloc.group == group.name]
+
+    def scores(self, penalised=()):
+        """Of every node that can take one more allocation."""
+        usable = (node for node in self.nodes.values() if self.suits(node) and self.with_one_more(node))
+        return {node.id: self.score(node, node.id in penalised) for node in usable}
+
+    def suits(self, node):
+        job, group = self.job, self.group
+        driver = node.drivers.get(group.tasks[0].driver)
+        return (
+            node.schedulable
+            and job.node_pool in ("all", node.node_pool)
+            and any(fnmatchcase(node.datacenter, pattern) for pattern in job.datacenters)
+            and driver is not None
+            and driver.healthy
+            and all(holds(node, rule) for rule in job.constraints + group.constraints + group.tasks[0].constraints)
+            and all(self.is_distinct(node, rule, self.of_job) for rule in job.constraints)
+            and all(self.is_distinct(node, rule, self.of_group) for rule in group.constraints)
+        )
+
+    def is_distinct(self, node, rule, peers):
+        if rule.operand == "distinct_hosts":
+            return all(peer.node_id != node.id for peer in peers)
+        if rule.operand == "distinct_property":
+            value = value_of(node, rule.l_target)
+            return value is not None and self.used(rule.l_target, peers)[value] < int(rule.r_target or 1)
+        return True
+
+    def used(self, target, peers):
+        return Counter(value_of(self.nodes[peer.node_id], target) for peer in peers)
+
+    def with_one_more(self, node):
+        """The node's allocations and a new one, or None if they do not fit."""
+        there = [alloc for alloc in self.allocs if alloc.node_id == node.id]
+        wanted, has = self.group.tasks[0].resources, node.resources
+        busy = {core for alloc in there for held in alloc.cores for core in held.ids} | set(node.reserved.cores)
+        cores = [core for core in has.cores if core not in busy][: wanted.cores]
+        values = [port.value for network in self.group.networks for port in network.reserved_ports]
+        taken = {port.value for alloc in there for port in alloc.ports} | {*values, *node.reserved.ports}
+        free = [port for port in range(has.min_dynamic_port, has.max_dynamic_port + 1) if port not in taken]
+        dynamic = sum(len(network.dynamic_ports) for network in self.group.networks)
+        if len(cores) < wanted.cores or len(free) < dynamic:
+            return None
+        cpu = wanted.cores * (has.cpu_mhz // has.total_cores) or wanted.cpu
+        new = Alloc(
+            *("new", JobRef("default", self.job.id, 0, 0), self.group.name, 0, node.id, ""),
+            resources=Resources(cpu, wanted.memory_mb, self.group.ephemeral_disk.size_mb),
+            ports=tuple(Port("p", value, has.addresses[0].ip) for value in values + free[:dynamic]),
+            cores=(Cores("t", tuple(cores)),),
+        )
+        return None if misfit(node, [*there, new]) else [*there, new]
+
+    def score(self, node, penalised):
+        allocs, has, kept = self.with_one_more(node), node.resources, node.reserved
+        free_cpu = 1 - sum(alloc.resources.cpu_mhz for alloc in allocs) / (has.cpu_mhz - kept.cpu_mhz)
+        free_memory = 1 - sum(alloc.resources.memory_mb for alloc in allocs) / (has.memory_mb - kept.memory_mb)
+        total = 10**free_cpu + 10**free_memory
+        fit = min(max(20 - total if self.algorithm == "binpack" else total - 2, 0), 18) / 18
+        siblings = sum(alloc.node_id == node.id for alloc in self.of_group)
+        affinities = self.job.affinities + self.group.affinities
+        matched = sum(affinity.weight for affinity in affinities if holds(node, affinity))
+        terms = [
+            siblings and -(siblings + 1) / self.group.count,
+            penalised and -1,
+            matched and matched / sum(abs(affinity.weight) for affinity in affinities),
+            sum(self.boost(node, spread) for spread in self.group.spreads),
+        ]
+        present = [fit, *filter(None, terms)]
+        return sum(present) / len(present)
+
+    def boost(self, node, spread):
+        value, used = value_of(node, spread.attribute), self.used(spread.attribute, self.of_group)
+        del used[None]
+        if value is None:
+            return -1
+        if percents := {target.value: target.percent for target in spread.spread_target}:
+            wanted = percents.get(value, 100 - sum(percents.values())) * self.group.count / 100
+            mine = used[value] if value in percents else sum(n for other, n in used.items() if other not in percents)
+            weight = spread.weight / sum(other.weight for other in self.group.spreads)
+            return (wanted - mine - 1) / wanted * weight if wanted else -1
+        if not used:
+            return 0
+        least, most = min(used.values()), max(used.values())
+        if used[value] != least:
+            return (least - used[value]) / least
+        return -1 if least == most else (most - least) / least
