@@ -16,6 +16,7 @@ from typing import Any
 from aiohttp import web
 
 from steppe.agent import addresses, collector
+from steppe.agent.leaving import drain_before_leaving, serve_leavers
 from steppe.agent.logs import configure_logging
 from steppe.agent.systemd import Notifier
 from steppe.api.agent_log import MONITOR, send_log
@@ -51,13 +52,13 @@ class Agent:
         self._notifier = Notifier()
         self._parts = contextlib.AsyncExitStack()
         self._main: asyncio.Task[Any] | None = None
-        self._stopping = False
+        self._stopping = self._leaving = False
         self._exit_code = 0
 
     async def run(self) -> int:
         loop, self._main = asyncio.get_running_loop(), asyncio.current_task()
-        loop.add_signal_handler(signal.SIGINT, self._on_stop_signal)
-        loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGINT, self._on_stop_signal, self.host.config.leave_on_interrupt)
+        loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal, self.host.config.leave_on_terminate)
         loop.add_signal_handler(signal.SIGHUP, self.reload)
         async with self._parts:
             try:
@@ -69,6 +70,8 @@ class Agent:
             finally:
                 self._stopping = True
                 self._notifier.stopping()
+            if self._leaving and self.host.client is not None:
+                await drain_before_leaving(self.host.client)
         log.info("stopped")
         return self._exit_code
 
@@ -116,6 +119,7 @@ class Agent:
         from steppe.api.events import EventLog
         from steppe.journal.memory import MemoryJournal
         from steppe.journal.sqlite import SqliteJournal
+        from steppe.server.keyring.root import RootKey
         from steppe.server.server import Server
         from steppe.state.invariants import check_transaction
 
@@ -124,13 +128,16 @@ class Agent:
         journal = MemoryJournal() if self.host.dev else SqliteJournal(folder / "state.db")
         self._parts.push_async_callback(journal.close)
         check = check_transaction if os.environ.get("STEPPE_CHECK_INVARIANTS") == "1" else None
-        server = Server(config, journal, check=check)
+        key_file = Path(config.server.root_key_file or Path(config.data_dir, "keys", "root.key"))
+        root_key = RootKey() if self.host.dev else RootKey(key_file, may_create=config.server.etcd is None)
+        server = Server(config, journal, check=check, root_key=root_key)
         await server.open()
         if config.server.enable_event_broker:
             self.host.events = EventLog(config.server.event_buffer_size)
             self._parts.enter_context(server.store.on_durable(self.host.events.add))
         self._keep_running("server", server.run())
         await server.ready()
+        serve_leavers(server)
         self._parts.push_async_callback(server.clients.close)
         port = self._rpc.port
         for host in self._rpc.hosts:
@@ -188,11 +195,12 @@ class Agent:
             self._exit_code = 1
             self._stop()
 
-    def _on_stop_signal(self) -> None:
+    def _on_stop_signal(self, leave: bool) -> None:
         if self._stopping:
             log.warning("told to stop again; leaving at once")
             os._exit(1)
         log.info("stopping")
+        self._leaving = leave
         self._stop()
 
     def _stop(self) -> None:

@@ -22,10 +22,15 @@ from steppe.server.controllers.periodic import PERIODIC_LAUNCHER
 from steppe.server.desk import LeaderDesk
 from steppe.server.gateway import Gateway
 from steppe.server.heartbeats import Heartbeats, heartbeat_ttl_s
+from steppe.server.identities import Identities
 from steppe.server.jobs import register_job
+from steppe.server.keyring.root import RootKey
+from steppe.server.keyring.service import Keyring
+from steppe.server.restart_turns import RestartTurns
 from steppe.server.sources import Sources
 from steppe.server.store import Store
 from steppe.server.tenancy import found_cluster
+from steppe.server.variables.service import Variables
 from steppe.server.versions import find_job
 from steppe.server.volumes.service import Volumes
 from steppe.server.worker import Worker
@@ -54,12 +59,16 @@ class Server:
         journal: Journal,
         sources: Sources | None = None,
         check: Callable[[Txn], None] | None = None,
+        root_key: RootKey | None = None,
     ) -> None:
         self.config, self.sources = config, sources or Sources()
         self.store = Store(journal, self.sources, check)
         self.term: Term | None = None
         self._leading = asyncio.Event()
         self.clients = Gateway(self)
+        self.keyring = Keyring(self.store, config.server, root_key or RootKey())
+        self.variables, self.identities = Variables(self), Identities(self)
+        self.restart_turns = RestartTurns(self.store, self.clients)
         self.volumes = Volumes(self)
 
     @property
@@ -129,6 +138,8 @@ class Server:
                     tasks.create_task(Worker(term.desk, term.columns, self.sources).run())
                     tasks.create_task(term.heartbeats.run())
                     tasks.create_task(self.volumes.lead())
+                    tasks.create_task(self.keyring.lead())
+                    tasks.create_task(self.variables.leases.lead())
                     tasks.create_task(collect_forever(store, self.config.server))
                     for controller in CONTROLLERS:
                         tasks.create_task(ControllerLoop(store, controller).run())

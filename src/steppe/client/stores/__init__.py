@@ -1,0 +1,1 @@
+"""The places that tasks read data from: variables, Consul and Vault."""

@@ -1,0 +1,49 @@
+"""The Consul agent that the `consul` block names."""
+
+import base64
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from steppe.client.stores.http import JsonApi, Reply, Tls
+from steppe.model.record import SECOND_NS
+from steppe.specs.agent_config import ConsulConfig
+
+WAIT_S = 300
+Params = Mapping[str, str] | list[tuple[str, str]]
+
+
+class Consul(JsonApi):
+    def __init__(self, config: ConsulConfig) -> None:
+        address = (
+            config.address if "://" in config.address else f"{'https' if config.ssl else 'http'}://{config.address}"
+        )
+        tls = Tls(config.ca_file, cert_file=config.cert_file, key_file=config.key_file, verify=config.verify_ssl)
+        super().__init__("Consul", address, tls)
+        self._config = config
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        params: Params | None = None,
+        token: str = "",
+        wait_s: float = 0,
+    ) -> Reply:
+        """Without `token`, it uses the agent's own."""
+        config = self._config
+        headers = {
+            "X-Consul-Token": token or config.token,
+            "Authorization": config.auth and f"Basic {base64.b64encode(config.auth.encode()).decode()}",
+        }
+        return await self.send(method, path, body, params or {}, headers, config.timeout_ns / SECOND_NS + wait_s)
+
+    async def follow(self, path: str, params: tuple[tuple[str, str], ...], token: str = "") -> AsyncIterator[Any]:
+        """What is at `path` now, and again whenever it may have changed."""
+        index = 0
+        while True:
+            asked = [*params, ("index", str(index)), ("wait", f"{WAIT_S}s")]
+            reply = await self.call("GET", path, params=asked, token=token, wait_s=WAIT_S * 1.1 if index else 0)
+            # An index that goes back means that Consul's state was restored.
+            index = 0 if reply.index < index else max(reply.index, 1)
+            yield reply.data

@@ -1,0 +1,31 @@
+"""The rows that hold something sealed. A key is kept while one uses it, and a full rotation seals them anew."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final, Generic
+
+from steppe.model.keys import Sealed
+from steppe.model.variable import items_purpose
+from steppe.state.schema import Table, V
+from steppe.state.snapshot import View
+from steppe.state.variables import VARIABLES
+
+
+@dataclass(frozen=True)
+class Holder(Generic[V]):
+    """`field` is the name of a row's `Sealed`, which may be None."""
+
+    table: Table[Any, V]
+    field: str
+    purpose: Callable[[V], str]
+
+    def sealed(self, row: V) -> Sealed | None:
+        found: Sealed | None = getattr(row, self.field)
+        return found
+
+
+SEALED: Final[tuple[Holder[Any], ...]] = (Holder(VARIABLES, "items", lambda variable: items_purpose(variable.key)),)
+
+
+def keys_in_use(view: View) -> set[str]:
+    return {sealed.key_id for holder in SEALED for row in view.rows(holder.table) if (sealed := holder.sealed(row))}

@@ -1,0 +1,89 @@
+"""The root key. It wraps the keyring's keys, and is the one secret that is never in the journal."""
+
+import base64
+import binascii
+import hashlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from steppe.errors import Unavailable
+
+KEY_BYTES = 32
+_MAX_FILE_BYTES = 1024
+_HOW_TO_MAKE = "`head -c 32 /dev/urandom | base64`"
+
+
+def fingerprint(secret: bytes) -> str:
+    return hashlib.sha256(b"steppe root key\0" + secret).hexdigest()[:16]
+
+
+class RootKey:
+    """With no `path` it lasts only as long as the process. The file is read at each use, so it can be put back.
+
+    Servers that share a journal must share the key, so none of them `may_create` its own.
+    """
+
+    def __init__(self, path: Path | None = None, *, may_create: bool = True) -> None:
+        self._path, self._may_create = path, may_create
+        self._in_memory = secrets.token_bytes(KEY_BYTES) if path is None else b""
+
+    def matching(self, root_id: str) -> bytes:
+        """The key that stored keys were wrapped with."""
+        secret = self._read()
+        if secret is None or fingerprint(secret) != root_id:
+            problem = "is missing" if secret is None else f"is another key ({fingerprint(secret)})"
+            raise Unavailable(
+                f"the keyring needs the root key {root_id}, but {self._path or 'the key in memory'} {problem}. "
+                "Copy that key from another server or from your backup to `server.root_key_file`."
+            )
+        return secret
+
+    def for_new_keyring(self) -> bytes:
+        if (secret := self._read()) is not None:
+            return secret
+        if self._path is None or not self._may_create:
+            raise Unavailable(
+                f"there is no root key at {self._path}. Servers that share etcd need the same one: "
+                f"make it with {_HOW_TO_MAKE}, and put it on each of them as `server.root_key_file`."
+            )
+        secret = secrets.token_bytes(KEY_BYTES)
+        try:
+            _create(self._path, base64.b64encode(secret) + b"\n")
+        except OSError as error:
+            raise Unavailable(f"cannot write the root key to {self._path}: {error.strerror}") from None
+        return secret
+
+    def _read(self) -> bytes | None:
+        if self._path is None:
+            return self._in_memory
+        try:
+            with self._path.open("rb") as file:
+                text = file.read(_MAX_FILE_BYTES)
+            secret = base64.b64decode(text.removeprefix(b"\xef\xbb\xbf").strip(), validate=True)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise Unavailable(f"cannot read the root key {self._path}: {error.strerror}") from None
+        except binascii.Error:
+            secret = b""
+        if len(secret) != KEY_BYTES:
+            raise Unavailable(f"{self._path} is no root key: it must hold 32 bytes in base64, as from {_HOW_TO_MAKE}")
+        return secret
+
+
+def _create(path: Path, content: bytes) -> None:
+    """The file appears whole and durable, and never in place of another."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+        os.link(draft.name, path)
+    for folder in (path.parent, path.parent.parent):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

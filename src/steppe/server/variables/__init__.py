@@ -1,0 +1,1 @@
+"""Variables: encrypted items under a path, and their locks."""
