@@ -58,8 +58,6 @@ def _load(paths: Sequence[str], overrides: dict[str, Any], base: dict[str, Any])
     for name, is_set in _NOT_BUILT.items():
         if is_set(config):
             raise Invalid(f"the setting `{name}` is not supported by this version of Steppe; remove it")
-    if config.server.enabled and config.server.bootstrap_expect > 1 and config.server.etcd is None:
-        raise Invalid("`bootstrap_expect` is above 1, but several servers need `server.etcd` to share their state")
     name = config.name or socket.gethostname()
     return replace(config, name=name, data_dir=os.path.abspath(config.data_dir)), warnings
 

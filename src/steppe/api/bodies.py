@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, ClassVar, Final, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -20,19 +20,25 @@ Tidy = Callable[[Any], Any]
 class Body(msgspec.Struct, frozen=True, rename=nomad_name):
     """The field `job_id` is the key `JobID`, and `deadline_ns` is `Deadline`. A field with no default is required."""
 
+    may_be_empty: ClassVar[bool] = False  # Otherwise a body that was forgotten would set everything to its default.
+
 
 B = TypeVar("B", bound=Body)
 
 
 def decode_body(raw: bytes, kind: type[B]) -> B:
-    """An empty body is an empty object."""
+    raw = raw.removeprefix(b"\xef\xbb\xbf").strip()
+    if raw in (b"", b"null"):
+        if not kind.may_be_empty:
+            raise Invalid("the request body is empty, and must be a JSON object")
+        raw = b"{}"
     try:
-        document = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+        document = msgspec.json.decode(raw)
     except RecursionError:
         raise Invalid("the request body is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Invalid(f"the request body is not JSON: {error}") from None
-    return convert_body({} if document is None else document, kind)
+    return convert_body(document, kind)
 
 
 def convert_body(document: object, kind: type[B]) -> B:

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from steppe.api.call import ALL_NAMESPACES, JSON, Call, encode_json
-from steppe.api.permissions import Scope, Source
+from steppe.api.permissions import Source
 from steppe.server.sources import Pacer
 from steppe.specs.filters import compile_filter
 from steppe.state.snapshot import View
@@ -127,8 +127,10 @@ def _visibility(call: Call, listing: Listing[R]) -> Callable[[R], bool] | None:
     if permission.source is not Source.ROWS:
         return None
     may = functools.cache(call.may)
-    if namespace_of is None or permission.scope is not Scope.NAMESPACE:
-        return lambda row: may(listing.name(row))  # The rows are namespaces or node pools themselves.
-    if wanted == ALL_NAMESPACES:
-        return lambda row: may(namespace_of(row))
-    return lambda row: namespace_of(row) == wanted and may(wanted)
+
+    def visible(row: R) -> bool:
+        namespace = "" if namespace_of is None else namespace_of(row)
+        in_scope = not namespace or wanted in (namespace, ALL_NAMESPACES)
+        return in_scope and may(permission.subject_of(namespace, listing.name(row)))
+
+    return visible

@@ -19,6 +19,7 @@ class Scope(StrEnum):
     OPERATOR = "operator"
     PLUGIN = "plugin"
     HOST_VOLUME = "host_volume"
+    VARIABLES = "variables"
 
 
 class Source(StrEnum):
@@ -38,6 +39,12 @@ class Permission(Record, frozen=True):
     any_of: tuple[str, ...] = ()
     source: Source = Source.NONE
 
+    def subject_of(self, namespace: str, name: str) -> str:
+        """What a row is judged by. One that is in no namespace may be a namespace or a node pool itself."""
+        if self.source is Source.NONE:
+            return ""
+        return f"{namespace}/{name}" if self.scope is Scope.VARIABLES else namespace or name
+
 
 def in_namespace(*any_of: str, source: Source = Source.QUERY) -> Permission:
     return Permission(Scope.NAMESPACE, any_of, source)
@@ -45,6 +52,11 @@ def in_namespace(*any_of: str, source: Source = Source.QUERY) -> Permission:
 
 def in_pool(capability: str, source: Source = Source.OBJECT) -> Permission:
     return Permission(Scope.NODE_POOL, (capability,), source)
+
+
+def on_variables(capability: str, source: Source = Source.OBJECT) -> Permission:
+    """Its subject is NAMESPACE/PATH."""
+    return Permission(Scope.VARIABLES, (capability,), source)
 
 
 PUBLIC: Final = Permission(Scope.PUBLIC)
@@ -66,7 +78,7 @@ class Caller(Protocol):
         """Names the caller's token in records, or is empty."""
 
     def allows(self, permission: Permission, subject: str) -> bool:
-        """`subject` is the namespace, node pool or host volume, and is empty in the other scopes."""
+        """`subject` is the namespace, node pool, host volume or variable, and is empty in the other scopes."""
 
 
 class Authoriser(Protocol):

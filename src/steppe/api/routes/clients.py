@@ -22,6 +22,8 @@ class SignalRequest(Body, frozen=True):
 
 
 class RestartRequest(Body, frozen=True):
+    may_be_empty = True
+
     task_name: str = ""
     all_tasks: bool = False
 

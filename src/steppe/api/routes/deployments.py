@@ -26,6 +26,10 @@ class DeploymentRequest(Body, frozen=True):
     deployment_id: str = ""
 
 
+class FailRequest(DeploymentRequest, frozen=True):
+    may_be_empty = True
+
+
 class PauseRequest(DeploymentRequest, frozen=True):
     pause: bool = False
 
@@ -77,7 +81,7 @@ async def pause(call: Call, body: PauseRequest) -> Json:
 
 
 @ROUTES.put("/v1/deployment/fail/{deployment}", "Fail a deployment", _steer("fail-deployment"))
-async def fail(call: Call, body: DeploymentRequest) -> Json:
+async def fail(call: Call, body: FailRequest) -> Json:
     return _moved(await call.write(deployments.fail, _target(call, body)))
 
 

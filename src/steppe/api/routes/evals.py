@@ -3,21 +3,30 @@
 from collections.abc import Iterable
 
 from aiohttp import web
+from msgspec import field
 
+from steppe.api.bodies import Body
 from steppe.api.call import Call
 from steppe.api.listings import EVAL_LISTING, alloc_listing
 from steppe.api.lists import LIST_PARAMS, list_rows, matching_rows
 from steppe.api.lookups import READ_ITS_JOB, READ_THEIR_JOBS
+from steppe.api.permissions import MANAGEMENT
 from steppe.api.table import Routes
 from steppe.api.views.common import Json
 from steppe.api.views.evals import eval_document, related_evals
-from steppe.errors import NotFound
+from steppe.errors import Invalid, NotFound
 from steppe.model.alloc import Alloc
 from steppe.model.evaluation import Evaluation
+from steppe.server.evals import delete_evals
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS_BY_JOB, EVALS
 
 ROUTES = Routes()
+
+
+class EvalDeletion(Body, frozen=True):
+    eval_ids: tuple[str, ...] = field(default=(), name="EvalIDs")
+    filter: str = ""
 
 
 @ROUTES.get("/v1/evaluations", "List evaluations", READ_THEIR_JOBS, *LIST_PARAMS, "job", "status")
@@ -29,6 +38,18 @@ async def list_evals(call: Call) -> web.StreamResponse:
 async def count_evals(call: Call) -> Json:
     found = await matching_rows(call, EVAL_LISTING, lambda view: _chosen(call, view), call.text("filter"))
     return {"Count": len(found), "Index": call.index}
+
+
+@ROUTES.delete("/v1/evaluations", "Delete evaluations, while the broker is paused", MANAGEMENT)
+async def remove_evals(call: Call, body: EvalDeletion) -> Json:
+    if bool(body.eval_ids) == bool(body.filter):
+        raise Invalid("evals must be deleted by either ID or filter")
+    eval_ids = set(body.eval_ids)
+    if body.filter:
+        found = await matching_rows(call, EVAL_LISTING, lambda view: view.rows(EVALS), body.filter)
+        eval_ids = {evaluation.id for evaluation in found}
+    await call.write(delete_evals, sorted(eval_ids))
+    return {"Count": len(eval_ids), "Index": call.index}
 
 
 @ROUTES.get("/v1/evaluation/{eval}", "Read an evaluation", READ_ITS_JOB, "related")

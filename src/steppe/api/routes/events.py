@@ -94,7 +94,7 @@ def _events(call: Call, entry: Entry, wanted: Wanted) -> Iterator[Json]:
                 continue
             if namespace and call.namespace not in (namespace, ALL_NAMESPACES):
                 continue
-            if call.may("" if topic.permission.source is Source.NONE else namespace or keys[0], topic.permission):
+            if call.may(topic.permission.subject_of(namespace, keys[0]), topic.permission):
                 payload = {topic.payload_name or topic.name: topic.show(view, row)}
                 yield {
                     "Topic": topic.name,

@@ -28,6 +28,8 @@ class EvalOptions(Body, frozen=True):
 
 
 class EvaluateRequest(JobNamed, frozen=True):
+    may_be_empty = True
+
     eval_options: EvalOptions = EvalOptions()
 
 
@@ -43,11 +45,15 @@ class StabilityRequest(JobNamed, frozen=True):
 
 
 class TagRequest(Body, frozen=True):
+    may_be_empty = True
+
     version: int | None = None
     description: str = ""
 
 
 class DispatchRequest(JobNamed, frozen=True):
+    may_be_empty = True
+
     payload: bytes = b""
     meta: dict[str, str] = {}
     id_prefix: str = field(default="", name="IdPrefixTemplate")

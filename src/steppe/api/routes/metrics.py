@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from aiohttp import web
 
 from steppe.api.call import Call
+from steppe.api.client_measures import client_measures
 from steppe.api.measures import Measure, agent_measures
 from steppe.api.permissions import PUBLIC
 from steppe.api.table import Routes
@@ -25,9 +26,10 @@ async def read_metrics(call: Call) -> web.Response:
     if form == "prometheus" and not config.telemetry.prometheus_metrics:
         return call.reply_bytes(b"Prometheus is not enabled: set telemetry.prometheus_metrics", "text/plain", 415)
     everywhere = {} if config.telemetry.disable_hostname else {"host": config.name}
+    of_client = [] if call.host.client is None else await client_measures(call.host.client)
     # There are some for every group of every job. They read a snapshot, which never changes, so a thread may do it.
     measures = await asyncio.to_thread(
-        lambda: [measure._replace(labels=measure.labels | everywhere) for measure in agent_measures(call.host)]
+        lambda: [m._replace(labels=m.labels | everywhere) for m in (*agent_measures(call.host), *of_client)]
     )
     if form == "json":
         return call.reply(await asyncio.to_thread(_as_json, measures))

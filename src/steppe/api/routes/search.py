@@ -122,14 +122,14 @@ async def _visible(call: Call, view: View, context: Context, prefix: str) -> Asy
     permission, wanted = context.permission, call.namespace
     if permission.source is Source.NONE and not call.may("", permission):
         return
-    may = functools.cache(lambda subject: permission.source is Source.NONE or call.may(subject, permission))
+    may = functools.cache(lambda subject: call.may(subject, permission))
     async for batch in _paced(call, context.rows(view, prefix)):
         yield [
             (namespace, row_id, name)
             for namespace, row_id, name in batch
             if row_id.startswith(prefix)
             and (not namespace or wanted in (namespace, ALL_NAMESPACES))
-            and may(namespace or row_id)
+            and may(permission.subject_of(namespace, row_id))
         ]
 
 

@@ -1,0 +1,88 @@
+"""A client's figures for `/v1/metrics`, as far as its `telemetry` block asks for them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from steppe.api.measures import Measure
+from steppe.rpc.allocs import AllocUsage, HostUsage
+
+if TYPE_CHECKING:
+    from steppe.client.alloc_runner import AllocRunner
+    from steppe.client.client import Client
+
+
+async def client_measures(client: Client) -> list[Measure]:
+    from steppe.client.inspection import usage  # An agent that is only a server never loads the client.
+
+    node, telemetry, measures = client.node, client.config.telemetry, list[Measure]()
+    active = [runner for runner in client.allocs.values() if not runner.exited]
+    if telemetry.publish_node_metrics:
+        measures += _host(await asyncio.to_thread(usage.host_usage, node.resources, client.alloc_dir))
+        measures += _allocated(client, active)
+    if telemetry.publish_allocation_metrics:
+        used = await asyncio.gather(*(usage.alloc_usage(list(r.tasks.values()), node.resources) for r in active))
+        for runner, alloc_usage in zip(active, used, strict=True):
+            measures += _tasks(runner, alloc_usage)
+    labels = {
+        "node_id": node.id,
+        "datacenter": node.datacenter,
+        "node_class": node.node_class or "none",
+        "node_pool": node.node_pool,
+    }
+    return [Measure(f"nomad.client.{measure.name}", measure.value, labels | measure.labels) for measure in measures]
+
+
+def _host(usage: HostUsage) -> Iterator[Measure]:
+    yield Measure("uptime", usage.uptime_s)
+    for figure in ("total", "available", "used", "free"):
+        yield Measure(f"host.memory.{figure}", getattr(usage, f"memory_{figure}_bytes"))
+    for core in usage.cores:
+        for figure in ("user", "system", "idle"):
+            yield Measure(f"host.cpu.{figure}", getattr(core, f"{figure}_percent"), {"cpu": core.name})
+        yield Measure("host.cpu.total_percent", core.total_percent, {"cpu": core.name})
+    for disk in {disk.device: disk for disk in usage.disks}.values():
+        for figure in ("size", "used", "available"):
+            yield Measure(f"host.disk.{figure}", getattr(disk, f"{figure}_bytes"), {"disk": disk.device})
+        yield Measure("host.disk.used_percent", disk.used_percent, {"disk": disk.device})
+        yield Measure("host.disk.inodes_percent", disk.inodes_used_percent, {"disk": disk.device})
+
+
+def _allocated(client: Client, active: list[AllocRunner]) -> Iterator[Measure]:
+    for name, field in (("cpu", "cpu_mhz"), ("memory", "memory_mb"), ("disk", "disk_mb")):
+        given = sum(getattr(runner.alloc.resources, field) for runner in active)
+        offered = getattr(client.node.resources, field) - getattr(client.node.reserved, field)
+        yield Measure(f"allocated.{name}", given)
+        yield Measure(f"unallocated.{name}", offered - given)
+    statuses = Counter[str](runner.report().status for runner in active)
+    yield Measure("allocations.running", statuses["running"])
+    yield Measure("allocations.pending", statuses["pending"])
+    yield Measure("allocations.terminal", len(client.allocs) - len(active))
+
+
+def _tasks(runner: AllocRunner, usage: AllocUsage) -> Iterator[Measure]:
+    alloc = runner.alloc
+    of_alloc = {"namespace": alloc.job.namespace, "job": alloc.job.id, "task_group": alloc.group, "alloc_id": alloc.id}
+    for name, used in usage.tasks.items():
+        asked = runner.tasks[name].task.resources
+        figures = {
+            "cpu.allocated": asked.cpu,
+            "cpu.total_percent": used.cpu_percent,
+            "cpu.total_ticks": used.cpu_mhz,
+            "cpu.user": used.cpu_user_percent,
+            "cpu.system": used.cpu_system_percent,
+            "cpu.throttled_periods": used.throttled_periods,
+            "cpu.throttled_time": used.throttled_ns,
+            "memory.allocated": asked.memory_mb << 20,
+            "memory.rss": used.rss_bytes,
+            "memory.cache": used.cache_bytes,
+            "memory.swap": used.swap_bytes,
+            "memory.usage": used.usage_bytes,
+            "memory.max_usage": used.max_usage_bytes,
+        }
+        for figure, value in figures.items():
+            if value is not None:
+                yield Measure(f"allocs.{figure}", value, of_alloc | {"task": name})
