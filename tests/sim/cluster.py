@@ -25,7 +25,7 @@ from steppe.server.sources import SLICE_S, Sources
 from steppe.specs.agent_config import AgentConfig, ServerConfig
 from steppe.specs.jobspec.parse import parse_jobspec
 from steppe.state.invariants import check_transaction
-from steppe.state.queries import latest_deployment
+from steppe.state.queries import job_of, latest_deployment
 from steppe.state.tables import ALLOCS_BY_JOB, EVALS_BY_JOB, JOBS, NODES
 from tests.sim.clock import VirtualLoop
 from tests.sim.journal import SlowJournal
@@ -197,6 +197,9 @@ class SimCluster:
 
     def job(self, name):
         return self.view.get(JOBS, ("default", name))
+
+    def job_of(self, alloc):
+        return job_of(self.view, alloc.job)
 
     def node(self, name):
         return self.view.get(NODES, name)

@@ -36,6 +36,11 @@ def admit(view: View, job: Job, config: AgentConfig) -> str:
         raise Invalid("this job uses what Steppe cannot run:\n" + "".join(f"  * {feature}\n" for feature in missing))
     if job.region not in (config.region, "global"):
         raise Invalid(f'No path to region "{job.region}": this is region "{config.region}", and regions are not joined')
+    if not config.vault.enabled and any(task.vault for group in job.task_groups for task in group.tasks):
+        raise Invalid(
+            'Vault "default" not enabled but used in the job: '
+            "set vault { enabled = true } on the servers, and its address on the clients"
+        )
     check_limits(job, config)
     namespace = view.get(NAMESPACES, job.namespace)
     if namespace is None:

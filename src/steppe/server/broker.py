@@ -23,7 +23,7 @@ _Rank = tuple[int, int, int, str]  # Minus the priority, when it became ready, i
 
 @dataclass(frozen=True, slots=True)
 class Delivery:
-    """The worker must take a snapshot at or past `wait_index`, the highest index of the job's evaluations."""
+    """The worker must take a snapshot at or past `wait_index`, which no index of the job's evaluations exceeds."""
 
     evaluation: Evaluation
     wait_index: int
@@ -156,6 +156,7 @@ class Broker:
         self._cancel_timer(eval_id)
         self._rouse(eval_id)
         self._queued.add(eval_id)
+        self._wait_index[evaluation.job_key] = self._index  # The worker must also see the change that woke it.
         # By when it became ready, so that old blocked evaluations that wake again and again starve no new one.
         heapq.heappush(self._ready, (-evaluation.priority, self._index, evaluation.create_index, eval_id))
         self._has_work.set()

@@ -84,6 +84,8 @@ def stop_job(
         return replace(receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority), deleted_claims=claims)
     if not job.stop:
         job = derive_version(tx, job, replace(job, stop=True))
+        # Running it again starts afresh, however soon that is.
+        tx.delete(SLOTS, *(slot.key for slot in tx.find(SLOTS_BY_JOB, key) if not slot.alloc_ids))
     return receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority)
 
 

@@ -9,13 +9,12 @@ from steppe.model.history import ScalingEvent, ScalingLog
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
 from steppe.model.record import replace
-from steppe.model.slot import Outcome
 from steppe.server.admission import check_limits
 from steppe.server.jobs import Receipt, check_open_for_jobs, derive_version, receipt
 from steppe.server.versions import find_job, prune_versions
 from steppe.specs.agent_config import AgentConfig
-from steppe.state.queries import job_ref, latest_deployment
-from steppe.state.tables import SCALING_LOGS, SLOTS, SLOTS_BY_JOB
+from steppe.state.queries import latest_deployment
+from steppe.state.tables import SCALING_LOGS
 from steppe.state.transaction import Txn
 
 KEPT_EVENTS = 20
@@ -79,10 +78,5 @@ def _with_count(tx: Txn, job: Job, group: TaskGroup, count: int, config: AgentCo
     scaled = replace(job, task_groups=groups)
     check_limits(scaled, config)
     scaled = derive_version(tx, job, scaled)
-    if job.is_batch:  # A new version runs finished work again, but a change of count is no reason to.
-        for slot in tx.find(SLOTS_BY_JOB, job.key):
-            ending = slot.ending
-            if ending and ending.job.version == job.version and ending.outcome in (Outcome.COMPLETE, Outcome.FAILED):
-                tx.put(SLOTS, replace(slot, ending=replace(ending, job=job_ref(scaled))))
     prune_versions(tx, job.key, config.server.job_tracked_versions)
     return scaled

@@ -91,6 +91,9 @@ class Loader:
 
     def add(self, data: bytes) -> None:
         for index, changes in decode(data):
+            # A checkpoint opens with a chunk that holds no rows. Without one, the log must start at the start.
+            if not self._index and index > 1 and changes:
+                raise UnreadableState(f"the stored state is damaged: it begins at index {index}")
             if self._index and index not in (self._index, self._index + 1):
                 raise UnreadableState(f"the stored state is damaged: index {index} follows {self._index}")
             self._index = index

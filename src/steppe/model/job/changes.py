@@ -45,6 +45,11 @@ def same_spec(a: Job, b: Job) -> bool:
     return _spec(a) == _spec(b)
 
 
+def same_work(a: Job, b: Job) -> bool:
+    """Whether the two differ in their counts at most, so that what a replica finished under one is done for both."""
+    return same_spec(_uncounted(a), _uncounted(b))
+
+
 def needs_restart(old_job: Job, new_job: Job, group_name: str) -> bool:
     """Whether the group's allocations must be replaced, and cannot be updated in place.
 
@@ -54,6 +59,10 @@ def needs_restart(old_job: Job, new_job: Job, group_name: str) -> bool:
     if old is None or new is None:
         return True
     return _fixed_in_group(old_job, old) != _fixed_in_group(new_job, new)
+
+
+def _uncounted(job: Job) -> Job:
+    return replace(job, task_groups=tuple(replace(group, count=0) for group in job.task_groups))
 
 
 def _spec(job: Job) -> Job:

@@ -98,7 +98,7 @@ class GroupReconciler:
             case _:
                 assert_never(action)
         ask.previous_id, ask.previous_node_id = alloc.id, alloc.node_id
-        if alloc.job.version == target.version:
+        if self._survey.is_same_work(alloc.job, target):
             ask.reschedules = alloc.reschedules
 
     def _ask(self, seat: Seat, target: Job, role: Role, canary: bool, counted_as: str) -> Ask:
@@ -114,7 +114,7 @@ class GroupReconciler:
             policy = retries.policy_of(ask.job, self._survey.group_in(ask.job))
             ask.reschedules = retries.history_after_retry(policy, ending, self._survey.now_ns)
             ask.penalised = tuple(dict.fromkeys(past.previous_node_id for past in ask.reschedules))
-        elif ending.job.version == ask.job.version:
+        elif self._survey.is_same_work(ending.job, ask.job):
             ask.reschedules = ending.reschedules
 
     def _stop(self, alloc_id: str, reason: str) -> None:

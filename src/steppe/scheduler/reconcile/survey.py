@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from steppe.model.alloc import Alloc, ClientStatus
-from steppe.model.job.changes import needs_restart
+from steppe.model.alloc import Alloc, ClientStatus, JobRef
+from steppe.model.job.changes import needs_restart, same_work
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
 from steppe.model.job.policies import DisconnectStrategy
@@ -40,6 +40,7 @@ class Survey:
         self.view, self.job, self.name, self.now_ns = view, job, name, now_ns
         self._terrain = terrain
         self._restarts: dict[int, bool] = {}  # By the old version.
+        self._same_work: dict[tuple[int, int], bool] = {}
         self.group = None if job.stop or job.is_parent else job.group(name)
         self.seats = self._seats(slots)
 
@@ -79,7 +80,7 @@ class Survey:
         if ending.outcome is Outcome.LOST:
             stopped_ns = ending.time_ns + (self.disconnect_of(ending).stop_on_client_after_ns or 0)
             return (Occupant.MAY_STILL_RUN, stopped_ns) if stopped_ns > self.now_ns else (Occupant.VACATED, 0)
-        if ending.outcome is Outcome.STOPPED or ending.job.version != target.version:
+        if ending.outcome is Outcome.STOPPED or not self.is_same_work(ending.job, target):
             return Occupant.VACATED, 0
         if ending.outcome is Outcome.COMPLETE:
             return Occupant.DONE if target.is_batch else Occupant.VACATED, 0
@@ -87,6 +88,13 @@ class Survey:
         if retry_ns is None:
             return Occupant.OUT_OF_RETRIES, 0
         return (Occupant.RETRY_LATER, retry_ns) if retry_ns > self.now_ns else (Occupant.RETRY_DUE, 0)
+
+    def is_same_work(self, old: JobRef, target: Job) -> bool:
+        """If so, a replica's outcome and its retry budget carry over."""
+        versions = old.version, target.version
+        if versions not in self._same_work:
+            self._same_work[versions] = old.version == target.version or same_work(job_of(self.view, old), target)
+        return self._same_work[versions]
 
     def group_in(self, job: Job) -> TaskGroup:
         group = job.group(self.name)

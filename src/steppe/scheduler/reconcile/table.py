@@ -9,7 +9,7 @@ class Occupant(Enum):
 
     UNWANTED = auto()  # The job is stopped, or has fewer replicas now.
     NEW = auto()  # Never filled.
-    VACATED = auto()  # Its allocation was lost or taken away, or ended under another job version.
+    VACATED = auto()  # Its allocation was lost or taken away, or ended before the job was changed.
     MAY_STILL_RUN = auto()  # Lost, and stop_on_client_after has not passed.
     DONE = auto()
     RETRY_DUE = auto()
