@@ -88,6 +88,10 @@ class AllocRunner:
     def states(self) -> dict[str, TaskState]:
         return {name: task.state for name, task in self.tasks.items()}
 
+    @property
+    def checks_passing(self) -> bool:
+        return self._checks_passing_since_ns is not None
+
     def env(self) -> TaskEnv:
         return launch.alloc_env(self)
 
@@ -100,7 +104,7 @@ class AllocRunner:
             task.waiting_for(what)
 
     def set_checks_passing(self, passing: bool) -> None:
-        if passing != (self._checks_passing_since_ns is not None):
+        if passing != self.checks_passing:
             self._checks_passing_since_ns = time.time_ns() if passing else None
             self.changes.announce()
 

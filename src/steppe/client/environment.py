@@ -1,7 +1,7 @@
 """A task's environment variables, and what `${...}` stands for at run time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,7 @@ class TaskEnv:
         return expanded
 
 
-def _map_texts(data: Any, change: Any) -> Any:
+def _map_texts(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, str):
         return change(data)
     if isinstance(data, Mapping):
@@ -139,7 +139,7 @@ def task_variables(task: Task, cpu_mhz: int, cores: tuple[int, ...], memory_max_
 
 
 def port_variables(ports: tuple[Port, ...], task_name: str, network: AllocNetwork | None) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
     for port in ports:
         inner, address = port.to if port.to > 0 else port.value, join_address(port.host_ip, port.value)
         values: dict[str, object] = {"IP": port.host_ip, "PORT": inner, "ADDR": address}

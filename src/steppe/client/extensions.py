@@ -7,10 +7,12 @@ from steppe.client.steps.deadlines import Deadlines
 from steppe.client.steps.disk import EphemeralDisks
 from steppe.client.steps.files import Artifacts, Folders
 from steppe.client.steps.network import AllocNetworks
+from steppe.client.volumes.extension import Volumes
 
 EXTENSIONS: tuple[Callable[[NodeContext], Extension], ...] = (
     Folders,
     EphemeralDisks,
+    Volumes,
     AllocNetworks,
     Artifacts,
     Deadlines,

@@ -47,12 +47,14 @@ class NodeContext(Protocol):
 
 
 class AllocContext(Protocol):
-    client: NodeContext
     alloc: Alloc  # An in-place update replaces this, `job` and `group`.
     job: Job
     folder: AllocFolder
     network: AllocNetwork | None
     restored: bool  # Whether an earlier run of the agent received it.
+
+    @property
+    def client(self) -> NodeContext: ...
 
     @property
     def group(self) -> TaskGroup: ...
@@ -67,6 +69,10 @@ class AllocContext(Protocol):
     @property
     def exited(self) -> bool:
         """Whether every task has ended for good, and the hooks are torn down."""
+
+    @property
+    def checks_passing(self) -> bool:
+        """What `set_checks_passing` last said."""
 
     def event(self, kind: str, message: str) -> None:
         """Adds an event to every task that is not dead."""

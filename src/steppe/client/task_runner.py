@@ -55,7 +55,7 @@ class TaskRunner:
             TaskState(events=(events.event("Received", "Task received by client"),)), Budget(time.time_ns())
         )
         self.had_turn = False  # Its lifecycle has let it start, so that a plain restart does not wait again.
-        self.seen_alive = stored is None  # If not, the servers may have replaced it while the agent was away.
+        self.seen_alive = not owner.restored  # If not, the servers may have replaced it while the agent was away.
         self._hooks: list[TaskHook] = []
         self._prepared: set[TaskHook] = set()
         self._background = Background()
@@ -329,7 +329,13 @@ class TaskRunner:
     async def _forget_launch(self) -> None:
         """The driver keeps an exit status until it is safe in our own state."""
         if launch_id := self.stored.launch_id:
-            self._change(launching=False)
+            while self.stored.launching:  # A start that failed or was cut short may have left a process.
+                try:
+                    await self.driver.destroy(launch_id)
+                    self._change(launching=False, launch_id="")
+                    return
+                except (SteppeError, OSError) as error:
+                    await self._await_driver(error)
             await self.owner.client.flush_briefly()
             await tolerate(f"{self.key}: removing its last run", self.driver.destroy(launch_id))
             self._change(launch_id="")

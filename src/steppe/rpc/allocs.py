@@ -6,6 +6,8 @@ Paths start at the allocation's folder. An empty `task` means every task, or the
 from steppe.model.record import Record
 from steppe.rpc.methods import NOTHING, Method, StreamMethod
 
+RESTART_WAIT_S = 25.0  # RESTART answers when the tasks run again, or after this long.
+
 
 class FilePath(Record, frozen=True):
     alloc_id: str

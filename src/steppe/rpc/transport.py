@@ -17,7 +17,9 @@ def split_address(address: str) -> tuple[str, int]:
     host, colon, port = address.rpartition(":")
     if not colon or address.endswith("]") or (":" in host and not host.endswith("]")):
         host, port = address, str(DEFAULT_PORT)
-    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536) or "/" in host:
+    if not (host and port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536) or set(host) & set(
+        "/ ="
+    ):
         raise Invalid(f"{address!r} is not a server's address; write HOST or HOST:PORT")
     return host.strip("[]"), int(port)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from steppe.client.alloc_runner import AllocRunner
 from steppe.client.inspection import commands, files, logs, usage
 from steppe.client.task_runner import TaskRunner
+from steppe.client.waiting import first_of
 from steppe.errors import Conflict, Invalid, NotFound, PermissionDenied
 from steppe.model.record import replace
 from steppe.rpc import allocs as calls
@@ -66,16 +67,24 @@ class Inspection:
             await task.signal(request.signal or "SIGKILL")
 
     async def _restart(self, request: calls.Restart) -> None:
+        """Answers once the tasks run again, since a rolling restart takes its pace from the answer."""
         alloc = self._client.find(request.alloc_id)
+        if request.task and request.all_tasks:
+            raise Invalid("task name cannot be set when restarting all tasks")
+        tasks = [_task_of(alloc, request.task)] if request.task else list(alloc.tasks.values())
+        restarts = {task: task.state.restarts for task in tasks if task.up}
         if not request.task:
             which = "all tasks" if request.all_tasks else "running tasks"
-            return alloc.restart(f"User requested {which} to restart", all_tasks=request.all_tasks)
-        if request.all_tasks:
-            raise Invalid("task name cannot be set when restarting all tasks")
-        task = _task_of(alloc, request.task)
-        if not task.up:
-            raise Conflict(f'Task not running: "{task.name}"')
-        return task.restart("User requested task to restart")
+            alloc.restart(f"User requested {which} to restart", all_tasks=request.all_tasks)
+        elif restarts:
+            tasks[0].restart("User requested task to restart")
+        else:
+            raise Conflict(f'Task not running: "{request.task}"')
+
+        def settled() -> bool:
+            return all(task.dead or (task.up and task.state.restarts > count) for task, count in restarts.items())
+
+        await first_of(alloc.changes.until(settled), asyncio.sleep(calls.RESTART_WAIT_S))
 
     async def _alloc_usage(self, request: calls.TaskName) -> calls.AllocUsage:
         alloc = self._client.find(request.alloc_id)
