@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import json
 import os
+import random
 import signal
 
 import psutil
@@ -45,6 +47,30 @@ async def test_a_task_writes_and_ends_with_neither_agent_nor_supervisor(rig):
     await rig.restart()
     assert (await rig.driver.wait(handle)).code == 6
     assert rig.log().split() == [str(number) for number in range(1, 400_001)]
+
+
+@pytest.mark.slow
+@both_drivers
+async def test_supervisors_killed_at_random_run_no_task_twice_and_lose_no_code(rig):
+    async def run(code):
+        while True:
+            launch = rig.launch(f"echo {code} >> $SHARED/runs; sleep 0.0{code}; exit {code}", task=f"t{code}")
+            with contextlib.suppress(StartError):
+                return (await rig.driver.wait(await rig.driver.start(launch, rig.progress))).code
+            await rig.driver.destroy(launch.id)
+
+    async def lane(first):
+        return [await run(code) for code in range(first, first + 10)]
+
+    await rig.run("true")
+    chance, lanes = random.Random(1), asyncio.gather(lane(1), lane(11), lane(21))
+    for _ in range(12):
+        await asyncio.sleep(chance.uniform(0, 0.06))
+        killed = rig.supervisor_pid()
+        await rig.kill_supervisor()
+        await until("another supervisor", lambda killed=killed: rig.supervisor_pid() != killed)
+    assert [code for codes in await lanes for code in codes] == list(range(1, 31))
+    assert sorted(map(int, (rig.shared / "runs").read_text().split())) == list(range(1, 31))
 
 
 async def test_the_supervisor_leaves_with_the_last_task_and_agent(rig):

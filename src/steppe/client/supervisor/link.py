@@ -24,7 +24,7 @@ from steppe.model.record import Record
 log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 60.0
-RETRY_S = 0.05
+RETRY_S = 0.01
 LONGEST_RETRY_S = 2.0
 LAUNCHER = Path(__file__).with_name("launcher.py")
 
@@ -157,21 +157,24 @@ class SupervisorLink:
     async def _stay_connected(self) -> None:
         delay_s = RETRY_S
         while True:
+            trouble = ""
             try:
                 reader, writer = await self._dial()
                 with contextlib.closing(writer):
                     await self._converse(reader, writer)
-                delay_s = RETRY_S
-                log.warning("the supervisor has gone; starting another")
             except (OSError, ValueError, Unavailable) as error:
-                if delay_s > RETRY_S and self._trouble != str(error):
-                    log.warning("cannot reach the supervisor: %s", error)
-                    self._trouble = str(error)
-                await asyncio.sleep(delay_s)
-                delay_s = min(2 * delay_s, LONGEST_RETRY_S)
+                trouble = str(error)
             finally:
-                self._writer = None
+                was_connected, self._writer = self._writer is not None, None
                 self._connected.clear()
+            if was_connected:
+                log.warning("the supervisor has gone; starting another")
+                delay_s = RETRY_S
+            elif delay_s > RETRY_S and trouble != self._trouble:
+                log.warning("cannot reach the supervisor: %s", trouble)
+                self._trouble = trouble
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, LONGEST_RETRY_S)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         version = json.loads(await reader.readline())["version"]
