@@ -159,8 +159,6 @@ class DnsConfig(Record, frozen=True):
 class ServerJoin(Record, frozen=True):
     retry_join: tuple[str, ...] = ()
     start_join: tuple[str, ...] = ()
-    retry_interval_ns: int = 30 * SECOND_NS
-    retry_max: int = 0
 
 
 class PreemptionDefaults(Record, frozen=True):
@@ -315,7 +313,6 @@ class ClientConfig(Record, frozen=True):
     node_class: str = ""
     meta: dict[str, str] = {}
     options: dict[str, str] = {}
-    no_host_uuid: bool = True
 
     reserved: Reserved = Reserved()
     reservable_cores: str = ""
@@ -323,19 +320,16 @@ class ClientConfig(Record, frozen=True):
     memory_total_mb: int = 0
     disk_total_mb: int = 0
     disk_free_mb: int = 0
-    node_max_allocs: int = 0
     cgroup_parent: str = ""
 
     state_dir: str = ""
     alloc_dir: str = ""
-    alloc_mounts_dir: str = ""
     host_volume: dict[str, HostVolumeConfig] = {}
     host_volumes_dir: str = ""
     host_volume_plugin_dir: str = ""
     chroot_env: dict[str, str] = {}
 
     network_interface: str = ""
-    network_speed: int = 0
     preferred_address_family: str = ""
     host_network: dict[str, HostNetworkConfig] = {}
     min_dynamic_port: int = 20_000
@@ -351,8 +345,6 @@ class ClientConfig(Record, frozen=True):
     gc_disk_usage_threshold: float = 80.0
     gc_inode_usage_threshold: float = 70.0
     gc_max_allocs: int = 50
-    gc_parallel_destroys: int = 2
-    gc_volumes_on_node_gc: bool = False
 
     max_kill_timeout_ns: int = 30 * SECOND_NS
     disable_remote_exec: bool = False

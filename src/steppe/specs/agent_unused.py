@@ -32,6 +32,12 @@ _BY_REASON = {
         client.artifact.gcs_timeout client.artifact.hg_timeout client.artifact.s3_timeout
         client.artifact.filesystem_isolation_extra_paths client.template.use_client_consul_token
     """,
+    "a node's ID is always random": "client.no_host_uuid",
+    "a client always keeps trying its servers": "client.server_join.retry_max client.server_join.retry_interval",
+    "the client does not support it": """
+        client.alloc_mounts_dir client.network_speed client.gc_parallel_destroys client.gc_volumes_on_node_gc
+        client.node_max_allocs
+    """,
     "Consul's service mesh is not supported": "consul.grpc_address consul.grpc_ca_file consul.share_ssl",
     "the agent registers no checks of its own in Consul": """
         consul.server_*_check_name consul.client_*_check_name consul.*_failures_before_*
