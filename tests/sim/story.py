@@ -1,12 +1,6 @@
-"""A random life of a cluster, from a seed: faults first, and then calm, in which everything must come right.
-
-python -m tests.sim.story FIRST COUNT     # from the project's root; -v tells each step
-"""
+"""A random life of a cluster, from a seed: faults first, and then calm, in which everything must come right."""
 
 import contextlib
-import logging
-import sys
-import traceback
 
 from steppe.errors import SteppeError
 from steppe.model.alloc import ClientStatus
@@ -273,20 +267,3 @@ class Story:
 
     def is_excused(self, stored, index):
         return False
-
-
-def main(story_type, first, count, verbose):
-    logging.getLogger("steppe").propagate = False
-    failed = []
-    for seed in range(first, first + count):
-        try:
-            story_type(seed, print if verbose else None).play()
-        except Exception as error:
-            failed.append(seed)
-            print(traceback.format_exc() if verbose else f"seed {seed}: {str(error)[:200]}", flush=True)
-    print(f"{count - len(failed)} passed, {len(failed)} failed")
-    return bool(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main(Story, int(sys.argv[1]), int(sys.argv[2]), "-v" in sys.argv))

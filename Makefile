@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SEEDS ?= 10000
+
+.PHONY: install demo test test-slow lint bench simulate chaos clean
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Steppe needs Python 3.11 or later: set PYTHON=" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[test,lint]'
+	@touch $@
+
+demo: install
+	@$(BIN)/python examples/demo/demo.py
+
+test: install
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m 'not slow and not nomad' $(PYTEST_FLAGS)
+
+test-slow: install
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not nomad' $(PYTEST_FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m bench.scale
+
+simulate: install
+	$(BIN)/python -m tests.sim.run 0 $(SEEDS)
+
+clean:
+	rm -rf $(VENV) .tools dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

@@ -1,0 +1,24 @@
+"""Plays many seeds: `python -m tests.sim.run FIRST COUNT [-v]`. With -v it tells each step, and the whole error."""
+
+import logging
+import sys
+import traceback
+
+from tests.sim.story import Story
+
+
+def main(first, count, verbose):
+    logging.getLogger("steppe").propagate = False
+    failed = 0
+    for seed in range(first, first + count):
+        try:
+            Story(seed, print if verbose else None).play()
+        except Exception as error:
+            failed += 1
+            print(traceback.format_exc() if verbose else f"seed {seed}: {str(error)[:200]}", flush=True)
+    print(f"{count - failed} passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), "-v" in sys.argv))
