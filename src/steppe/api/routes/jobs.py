@@ -75,6 +75,7 @@ async def list_versions(call: Call) -> Json:
         "Versions": [job_document(call.view, versions[0]), *map(encode_job, versions[1:])],
         "Diffs": _diffs(call, versions) if call.flag("diffs") else None,
         "Index": call.index,
+        "KnownLeader": True,
     }
 
 
