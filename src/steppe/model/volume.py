@@ -37,12 +37,12 @@ class VolumeState(StrEnum):
     DELETING = "deleting"
 
 
-class Capability(Record):
+class Capability(Record, frozen=True):
     access_mode: str
     attachment_mode: str
 
 
-class Failure(Record):
+class Failure(Record, frozen=True):
     """The last error of a plugin. A `final` one is not tried again until somebody changes the request."""
 
     call: str
@@ -53,14 +53,14 @@ class Failure(Record):
         return f"{self.call}: {self.text}"
 
 
-class Secrets(Record):
+class Secrets(Record, frozen=True):
     values: dict[str, str] = {}
 
     def __repr__(self) -> str:
         return "Secrets(...)"
 
 
-class Maker(Record):
+class Maker(Record, frozen=True):
     """The `volume` block whose `create` made a volume, and the node that the scheduler had chosen."""
 
     job_id: str
@@ -69,7 +69,7 @@ class Maker(Record):
     node_id: str
 
 
-class HostVolume(Record):
+class HostVolume(Record, frozen=True):
     id: str
     namespace: str
     name: str
@@ -92,7 +92,7 @@ class HostVolume(Record):
     modify_index: int = 0
 
 
-class StickyClaim(Record):
+class StickyClaim(Record, frozen=True):
     """Ties one replica's `volume` block, `label`, to one host volume."""
 
     id: str
@@ -115,7 +115,7 @@ class StickyClaim(Record):
         return self.namespace, self.job_id, self.group, self.volume_id
 
 
-class CsiVolume(Record):
+class CsiVolume(Record, frozen=True):
     id: str
     namespace: str
     plugin_id: str
@@ -151,7 +151,7 @@ class CsiVolume(Record):
         return self.namespace, self.id
 
 
-class Use(Record):
+class Use(Record, frozen=True):
     """How one allocation uses a volume."""
 
     access_mode: str

@@ -55,7 +55,7 @@ MOVES: Final = {
 ON_NODE: Final = frozenset({State.STAGING, State.IN_USE, State.UNSTAGING, State.NEEDS_FENCE})
 
 
-class Mount(Record):
+class Mount(Record, frozen=True):
     """One allocation's use of an attachment, from before it is published until its node says that it is not."""
 
     alloc_id: str
@@ -65,7 +65,7 @@ class Mount(Record):
     failure: Failure | None = None
 
 
-class Attachment(Record):
+class Attachment(Record, frozen=True):
     """Written before the first call, and holding all that is needed to undo it."""
 
     namespace: str
@@ -83,6 +83,7 @@ class Attachment(Record):
     mount_flags: tuple[str, ...] = ()
     publish_context: dict[str, str] = {}
     mounts: tuple[Mount, ...] = ()
+    last_mounts: tuple[Mount, ...] = ()  # The last to go, which counts as the holder until the volume is detached.
     expanded_bytes: int = 0
     released_by_operator: bool = False
     doubt_until_ns: int = 0  # An attach with no answer could still land, so no detach counts before this time.

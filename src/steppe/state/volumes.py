@@ -42,6 +42,18 @@ CONTROLLERS_BY_PLUGIN: Index[str, Node] = Index(NODES, lambda node: tuple(node.c
 HEALTHY_NODE_PLUGINS: Tally[str, Node] = Tally(
     NODES, lambda node: () if node.silent else tuple(plugin for plugin, info in node.csi_nodes.items() if info.healthy)
 )
+HEALTHY_CONTROLLERS: Tally[str, Node] = Tally(
+    NODES,
+    lambda node: () if node.silent else tuple(name for name, info in node.csi_controllers.items() if info.healthy),
+)
+NODE_PLUGINS: Tally[str, Node] = Tally(NODES, lambda node: tuple(node.csi_nodes))
+# By plugin, provider and version.
+PLUGIN_PROVIDERS: Tally[tuple[str, str, str], Node] = Tally(
+    NODES,
+    lambda node: tuple(
+        (name, info.provider, info.provider_version) for name, info in (node.csi_controllers | node.csi_nodes).items()
+    ),
+)
 # Node plugins that say that they have a controller.
 CONTROLLED_PLUGINS: Tally[str, Node] = Tally(
     NODES, lambda node: tuple(plugin for plugin, info in node.csi_nodes.items() if info.requires_controller)

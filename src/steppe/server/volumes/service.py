@@ -1,9 +1,17 @@
-"""The volumes of a server."""
+"""The volumes of a server: what operators ask of them, and the controller that runs while it leads."""
 
 from __future__ import annotations
 
-import asyncio
 from typing import TYPE_CHECKING
+
+from steppe.rpc.volumes import REPORT_VOLUMES, NodeVolume
+from steppe.server.volumes.csi import CsiVolumes
+from steppe.server.volumes.csi_calls import CsiCalls
+from steppe.server.volumes.host import HostVolumes
+from steppe.server.volumes.keeper import Keeper, Key
+from steppe.server.volumes.outcomes import take_report
+from steppe.server.volumes.remote import Locks, Remote
+from steppe.server.volumes.snapshots import Snapshots
 
 if TYPE_CHECKING:
     from steppe.server.server import Server
@@ -12,6 +20,30 @@ if TYPE_CHECKING:
 class Volumes:
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._keeper: Keeper | None = None
+        self.locks = Locks()  # Whoever calls a plugin about a volume holds that volume's.
+        self.remote = Remote(server)
+        self.csi_calls = CsiCalls(server.store, self.remote)
+        self.host = HostVolumes(server, self.remote, self.locks)
+        self.csi = CsiVolumes(server, self)
+        self.snapshots = Snapshots(server.store, self.remote, self.locks, self.csi_calls)
+        server.clients.handle(REPORT_VOLUMES, self._take_report)
 
     async def lead(self) -> None:
-        await asyncio.Event().wait()
+        self._keeper = Keeper(self._server, self)
+        try:
+            await self._keeper.run()
+        finally:
+            self._keeper = None
+
+    def wake(self) -> None:
+        """Has every volume looked at again."""
+        if self._keeper is not None:
+            self._keeper.sweep()
+
+    def hurry(self, key: Key) -> None:
+        if self._keeper is not None:
+            self._keeper.hurry(key)
+
+    async def _take_report(self, node_id: str, found: tuple[NodeVolume, ...]) -> None:
+        await self._server.store.write(take_report, node_id, found)

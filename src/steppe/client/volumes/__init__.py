@@ -1,0 +1,1 @@
+"""Volumes on a node: host volumes, CSI plugins, and the mounts of allocations."""

@@ -1,0 +1,272 @@
+"""The CSI volumes on this node. It makes the calls that the leader asks for, and remembers what it has mounted."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from pathlib import Path
+
+from steppe.client.hooks import NodeContext
+from steppe.client.volumes.plugins import Instance, Plugins
+from steppe.client.volumes.turns import Changes, Turns
+from steppe.csi import protocol
+from steppe.csi import wire_pb2 as wire
+from steppe.csi.mounts import boot_id, is_mounted
+from steppe.csi.protocol import Code, PluginError
+from steppe.errors import SteppeError
+from steppe.model.record import Record, replace
+from steppe.model.volume import VolumeKey
+from steppe.rpc.volumes import REPORT_VOLUMES, Answer, ControllerCall, NodeAction, NodeCall, NodeVolume
+
+log = logging.getLogger(__name__)
+
+BUCKET = "csi-volumes"
+WAIT_FOR_EXIT_S = 10
+REPORT_EVERY_S = 10
+
+
+class Target(Record, frozen=True):
+    ready: bool = False
+    mounted: bool = False  # A plugin may publish by a link or a device file, with no mount.
+
+
+class Staged(Record, frozen=True):
+    """Stored before the first call. After a boot it only says what is left to undo."""
+
+    namespace: str
+    volume_id: str
+    plugin_id: str
+    external_id: str
+    boot_id: str = ""
+    targets: dict[str, Target] = {}  # By allocation.
+
+
+def _name(key: VolumeKey) -> str:
+    """Short, since plugins need take no path over 128 bytes, and safe whatever the ID holds."""
+    return hashlib.sha256("\0".join(key).encode()).hexdigest()[:16]
+
+
+class CsiMounts:
+    def __init__(self, client: NodeContext, plugins: Plugins) -> None:
+        self._client, self._plugins = client, plugins
+        self._staged: dict[str, Staged] = {}
+        self._holders: set[str] = set()  # Allocations whose tasks may run.
+        self._turns, self._changes, self._report_wanted = Turns(), Changes(), asyncio.Event()
+
+    async def open(self, alloc_ids: set[str]) -> None:
+        self._staged = await self._client.state.load(BUCKET, Staged)
+        self._holders |= alloc_ids
+
+    def hold(self, alloc_id: str) -> None:
+        self._holders.add(alloc_id)
+
+    def let_go(self, alloc_id: str) -> None:
+        self._holders.discard(alloc_id)
+        self._changes.notify()
+
+    def path(self, key: VolumeKey, alloc_id: str) -> Path | None:
+        """Where the volume is for this allocation. Never the empty folder that a lost mount leaves."""
+        staged = self._staged.get(_name(key))
+        if staged is None or not staged.targets.get(alloc_id, Target()).ready:
+            return None
+        if self._is_lost(staged, alloc_id):
+            self._report_wanted.set()
+            return None
+        return self._target(staged, alloc_id)
+
+    async def wait_for(self, key: VolumeKey, alloc_id: str) -> Path:
+        while (path := self.path(key, alloc_id)) is None:
+            await self._changes.until(lambda: self.path(key, alloc_id))
+        return path
+
+    async def report_forever(self) -> None:
+        """Tells the leader of mounts that are lost or idle, which it may not know of."""
+        try:
+            while True:
+                self._report_wanted.clear()
+                if odd := tuple(filter(None, map(self._oddity, self._staged.values()))):
+                    try:
+                        await self._client.link.call(REPORT_VOLUMES, odd)
+                    except SteppeError as error:
+                        log.debug("volumes were not reported: %s", error)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._report_wanted.wait(), REPORT_EVERY_S)
+        finally:
+            self._turns.cancel()
+
+    def _oddity(self, staged: Staged) -> NodeVolume | None:
+        held = [alloc_id for alloc_id in staged.targets if alloc_id in self._holders]
+        broken = [
+            alloc_id for alloc_id in held if not staged.targets[alloc_id].ready or self._is_lost(staged, alloc_id)
+        ]
+        if held and not broken:
+            return None
+        names = staged.namespace, staged.volume_id, staged.plugin_id, staged.external_id
+        return NodeVolume(*names, tuple(broken or staged.targets), bool(broken))
+
+    def _is_lost(self, staged: Staged, alloc_id: str) -> bool:
+        gone = staged.targets[alloc_id].mounted and not is_mounted(self._target(staged, alloc_id))
+        return gone or staged.boot_id != boot_id()
+
+    async def call_controller(self, order: ControllerCall) -> Answer:
+        call = protocol.CALLS.get(order.name)
+        try:
+            if call is None or call.service != "Controller":
+                raise PluginError(Code.UNIMPLEMENTED, f"this node does not know the call {order.name}")
+            instance = await self._plugins.find(order.plugin_id, controller=True)
+            reply = await instance.plugin.call(call, call.request.FromString(order.message), order.timeout_s)
+        except PluginError as error:
+            return Answer(error.code, error.text)
+        return Answer(message=reply.SerializeToString())
+
+    async def call_node(self, order: NodeCall) -> Answer:
+        try:
+            await self._turns.take(order.link.volume_key, lambda: self._carry_out(order))
+        except PluginError as error:
+            return Answer(error.code, error.text)
+        except OSError as error:
+            return Answer(Code.INTERNAL, str(error))
+        return Answer()
+
+    async def _carry_out(self, order: NodeCall) -> None:
+        link = order.link
+        known = self._staged.get(_name(link.volume_key))
+        if order.action is NodeAction.UNSTAGE:
+            return await self._clear(known, order.timeout_s) if known else None
+        if order.action is NodeAction.UNPUBLISH:
+            return await self._unpublish(known, order.alloc_id, order.timeout_s) if known else None
+        if known and (known.plugin_id, known.external_id) != (link.plugin_id, link.external_id):
+            await self._clear(known, order.timeout_s)  # An earlier volume had this ID.
+            known = None
+        staged = known or Staged(link.namespace, link.volume_id, link.plugin_id, link.external_id)
+        instance = await self._plugins.find(link.plugin_id, controller=False)
+        if order.action is NodeAction.STAGE:
+            return await self._stage(staged, instance, order)
+        if staged.boot_id != boot_id():  # Publishing an unstaged volume could hand a task an empty folder.
+            await self._stage(staged, instance, order)
+            staged = self._staged[_name(link.volume_key)]
+        if order.action is NodeAction.PUBLISH:
+            return await self._publish(staged, instance, order)
+        return await self._expand(staged, instance, order)
+
+    async def _stage(self, staged: Staged, instance: Instance, order: NodeCall) -> None:
+        listed = {mount.alloc_id for mount in order.link.mounts}
+        for alloc_id in [alloc_id for alloc_id in staged.targets if alloc_id not in listed]:
+            await self._unpublish(staged, alloc_id, order.timeout_s)
+            staged = self._staged[_name(order.link.volume_key)]
+        if staged.boot_id != boot_id():
+            staged = replace(staged, targets=dict.fromkeys(staged.targets, Target()))
+        await self._store(staged)
+        if staging := self._staging_for(staged, instance):
+            self._staging(staged).mkdir(parents=True, exist_ok=True)
+            request = wire.Stage(
+                volume_id=staged.external_id,
+                publish_context=order.link.publish_context,
+                staging_target_path=staging,
+                volume_capability=_capability(order),
+                secrets=order.secrets.values,
+                volume_context=order.context,
+            )
+            await instance.plugin.call(protocol.STAGE, request, order.timeout_s)
+        await self._store(replace(staged, boot_id=boot_id()))
+
+    async def _publish(self, staged: Staged, instance: Instance, order: NodeCall) -> None:
+        target = self._target(staged, order.alloc_id)
+        if order.alloc_id not in staged.targets:
+            await self._store(replace(staged, targets={**staged.targets, order.alloc_id: Target()}))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        request = wire.Publish(
+            volume_id=staged.external_id,
+            publish_context=order.link.publish_context,
+            staging_target_path=self._staging_for(staged, instance),
+            target_path=self._as_seen(target, instance),
+            volume_capability=_capability(order),
+            readonly=order.read_only,
+            secrets=order.secrets.values,
+            volume_context=order.context,
+        )
+        await instance.plugin.call(protocol.PUBLISH, request, order.timeout_s)
+        mounted = is_mounted(target)
+        if not mounted and _is_hollow(target):
+            raise PluginError(Code.INTERNAL, "the plugin's mount is not visible on the node; check mount propagation")
+        await self._store(replace(staged, targets={**staged.targets, order.alloc_id: Target(True, mounted)}))
+
+    async def _expand(self, staged: Staged, instance: Instance, order: NodeCall) -> None:
+        if instance.node and "EXPAND_VOLUME" in instance.node.capabilities:
+            request = wire.NodeExpand(
+                volume_id=staged.external_id,
+                volume_path=self._as_seen(self._target(staged, order.alloc_id), instance),
+                capacity_range=protocol.capacity_range(order.capacity_bytes, 0),
+                staging_target_path=self._staging_for(staged, instance),
+                volume_capability=_capability(order),
+                secrets=order.secrets.values,
+            )
+            await instance.plugin.call(protocol.NODE_EXPAND, request, order.timeout_s)
+
+    async def _unpublish(self, staged: Staged, alloc_id: str, timeout_s: float) -> None:
+        if alloc_id not in staged.targets:
+            return
+        # The servers count a lost allocation as ended. Only this node knows whether it has.
+        if not await self._changes.within(WAIT_FOR_EXIT_S, lambda: alloc_id not in self._holders):
+            raise PluginError(Code.ABORTED, f"the tasks of allocation {alloc_id[:8]} have not exited")
+        await self._store(replace(staged, targets={**staged.targets, alloc_id: Target()}))
+        instance, target = await self._plugins.find(staged.plugin_id, controller=False), self._target(staged, alloc_id)
+        request = wire.Undo(volume_id=staged.external_id, path=self._as_seen(target, instance))
+        await instance.plugin.call(protocol.UNPUBLISH, request, timeout_s)
+        _remove_if_empty(target, target.parent)
+        await self._store(replace(staged, targets={k: v for k, v in staged.targets.items() if k != alloc_id}))
+
+    async def _clear(self, staged: Staged, timeout_s: float) -> None:
+        name = _name((staged.namespace, staged.volume_id))
+        for alloc_id in staged.targets:
+            await self._unpublish(self._staged[name], alloc_id, timeout_s)
+        await self._store(replace(self._staged[name], boot_id=""))
+        instance = await self._plugins.find(staged.plugin_id, controller=False)
+        if staging := self._staging_for(staged, instance):
+            request = wire.Undo(volume_id=staged.external_id, path=staging)
+            await instance.plugin.call(protocol.UNSTAGE, request, timeout_s)
+            _remove_if_empty(self._staging(staged))
+        del self._staged[name]
+        self._client.state.delete(BUCKET, name)
+        await self._client.state.flush()
+
+    async def _store(self, staged: Staged) -> None:
+        name = _name((staged.namespace, staged.volume_id))
+        self._staged[name] = staged
+        self._client.state.put(BUCKET, name, staged)
+        await self._client.state.flush()
+        self._changes.notify()
+
+    def _staging(self, staged: Staged) -> Path:
+        return self._plugins.mounts_folder(staged.plugin_id) / "staging" / _name((staged.namespace, staged.volume_id))
+
+    def _target(self, staged: Staged, alloc_id: str) -> Path:
+        parent = f"{alloc_id[:13]}-{_name((staged.namespace, staged.volume_id))}"
+        return self._plugins.mounts_folder(staged.plugin_id) / "per-alloc" / parent / "data"
+
+    def _staging_for(self, staged: Staged, instance: Instance) -> str:
+        """Empty for a plugin that does not stage."""
+        stages = instance.node is not None and "STAGE_UNSTAGE_VOLUME" in instance.node.capabilities
+        return self._as_seen(self._staging(staged), instance) if stages else ""
+
+    def _as_seen(self, path: Path, instance: Instance) -> str:
+        return str(instance.seen_at / path.relative_to(self._plugins.mounts_folder(instance.plugin_id)))
+
+
+def _capability(order: NodeCall) -> wire.Capability:
+    link = order.link
+    return protocol.capability(link.access_mode, link.attachment_mode, link.fs_type, link.mount_flags)
+
+
+def _is_hollow(target: Path) -> bool:
+    """Whether there is nothing here but a mount point, on which a task would write to the node's own disk."""
+    if target.is_symlink() or target.is_block_device():
+        return not target.exists()
+    return not target.is_dir() or not any(target.iterdir())
+
+
+def _remove_if_empty(*folders: Path) -> None:
+    """Never with what they hold: that could be a volume."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,101 @@
+"""The dynamic host volumes of this node."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from steppe.client.hooks import NodeContext
+from steppe.client.volumes.host_plugins import MKDIR, HostPlugins
+from steppe.client.volumes.turns import Changes, Turns
+from steppe.errors import Invalid
+from steppe.model.record import replace
+from steppe.model.volume import HostVolume
+from steppe.rpc.volumes import HostVolumeResult
+
+log = logging.getLogger(__name__)
+
+BUCKET = "host-volumes"
+RESTORE_EVERY_S = 30
+
+
+class HostVolumes:
+    def __init__(self, client: NodeContext) -> None:
+        config, data = client.config.client, Path(client.config.data_dir).absolute()
+        self._client, self._turns, self._changes = client, Turns(), Changes()
+        self._plugins = HostPlugins(
+            Path(config.host_volume_plugin_dir or data / "host_volume_plugins").absolute(),
+            Path(config.host_volumes_dir or data / "host_volumes").absolute(),
+        )
+        self._volumes: dict[str, HostVolume] = {}
+        self._unrestored: set[str] = set()
+
+    async def open(self) -> None:
+        self._volumes = await self._client.state.load(BUCKET, HostVolume)
+        self._unrestored = {volume.id for volume in self._volumes.values() if volume.plugin_id not in ("", MKDIR)}
+        await self._plugins.fingerprint()
+        found = {f"plugins.host_volume.{name}.version": version for name, version in self._plugins.versions.items()}
+        self._client.update_node(lambda node: replace(node, attributes=node.attributes | found))
+
+    async def run(self) -> None:
+        """A plugin's `create` runs again when the agent starts, so that it can mount what a boot has unmounted."""
+        try:
+            while True:
+                await asyncio.gather(*map(self._restore, sorted(self._unrestored)))
+                await asyncio.sleep(RESTORE_EVERY_S)
+        finally:
+            self._turns.cancel()
+
+    def path(self, volume_id: str) -> Path | None:
+        volume = self._volumes.get(volume_id)
+        return None if volume is None or volume_id in self._unrestored else Path(volume.host_path)
+
+    async def wait_for(self, volume_id: str) -> Path:
+        while (path := self.path(volume_id)) is None:
+            await self._changes.until(lambda: self.path(volume_id))
+        return path
+
+    async def make(self, volume: HostVolume) -> HostVolumeResult:
+        return await self._turns.take(volume.id, lambda: self._make(volume))
+
+    async def delete(self, volume: HostVolume) -> HostVolumeResult:
+        return await self._turns.take(volume.id, lambda: self._delete(volume))
+
+    async def _restore(self, volume_id: str) -> None:
+        async def again() -> None:
+            if volume_id in self._unrestored and (error := (await self._make(self._volumes[volume_id])).error):
+                log.error("host volume %s is not restored: %s", volume_id, error)
+
+        await self._turns.take(volume_id, again)
+
+    async def _make(self, volume: HostVolume) -> HostVolumeResult:
+        try:
+            if volume.plugin_id:
+                made = await self._plugins.create(volume)
+            else:
+                os.stat(volume.host_path)
+                made = HostVolumeResult(volume.host_path, volume.capacity_bytes)
+        except (Invalid, OSError, ValueError) as error:
+            return HostVolumeResult(error=str(error))
+        volume = replace(volume, host_path=made.path)
+        self._client.state.put(BUCKET, volume.id, volume)
+        await self._client.state.flush()
+        self._volumes[volume.id] = volume
+        self._unrestored.discard(volume.id)
+        self._changes.notify()
+        return made
+
+    async def _delete(self, volume: HostVolume) -> HostVolumeResult:
+        for alloc in self._client.allocs.values():
+            if not alloc.exited and any(bound.volume_id == volume.id for bound in alloc.alloc.volumes):
+                return HostVolumeResult(error=f"the tasks of allocation {alloc.alloc.id[:8]} have not exited")
+        try:
+            if volume.plugin_id:
+                await self._plugins.delete(self._volumes.get(volume.id, volume))
+        except (Invalid, OSError) as error:
+            return HostVolumeResult(error=str(error))
+        self._volumes.pop(volume.id, None)
+        self._unrestored.discard(volume.id)
+        self._client.state.delete(BUCKET, volume.id)
+        await self._client.state.flush()
+        return HostVolumeResult()

@@ -1,0 +1,43 @@
+"""The mounts of this process's namespace."""
+
+import ctypes
+import functools
+import os
+import re
+from pathlib import Path
+
+_MS_BIND = 0x1000
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@functools.cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def is_mounted(path: Path) -> bool:
+    """Unlike `Path.is_mount`, it sees a bind mount within one file system, and never touches a hung one."""
+    wanted = os.fsencode(path.parent.resolve() / path.name)
+    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return any(_unescape(line.split(b" ")[4]) == wanted for line in lines)
+
+
+def _unescape(field: bytes) -> bytes:
+    return re.sub(rb"\\([0-7]{3})", lambda digits: bytes([int(digits[1], 8)]), field) if b"\\" in field else field
+
+
+def bind(source: str | Path, target: Path) -> None:
+    _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_BIND), None), target)
+
+
+def unmount(target: Path, *, lazily: bool = False) -> None:
+    """Undoes every mount on `target`. There may be none."""
+    while is_mounted(target):
+        _check(_libc.umount2(os.fsencode(target), _UMOUNT_NOFOLLOW | (_MNT_DETACH if lazily else 0)), target)
+
+
+def _check(result: int, path: Path) -> None:
+    if result:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), str(path))

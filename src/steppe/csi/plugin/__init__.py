@@ -1,0 +1,1 @@
+"""The built-in CSI plugin: volumes as image files on loop devices."""

@@ -1,0 +1,273 @@
+"""What operators do to CSI volumes. Each request is checked before any plugin is called."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from steppe.csi import protocol
+from steppe.csi import wire_pb2 as wire
+from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
+from steppe.model.alloc import VolumeKind
+from steppe.model.record import replace
+from steppe.model.volume import CsiVolume, Secrets, VolumeKey, VolumeState
+from steppe.server.volumes.checks import check_csi_volume
+from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
+from steppe.server.volumes.outcomes import forgive
+from steppe.server.volumes.steps import Action, Step, held_sentence, last_failure
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, NAMESPACES
+from steppe.state.transaction import Txn
+from steppe.state.volume_rules import csi_users, is_silent
+from steppe.state.volumes import (
+    ATTACHMENTS,
+    ATTACHMENTS_BY_VOLUME,
+    CONTROLLED_PLUGINS,
+    CONTROLLERS_BY_PLUGIN,
+    CSI_VOLUMES,
+    CSI_VOLUMES_BY_EXTERNAL_ID,
+    CSI_VOLUMES_BY_NAME,
+    NODES_BY_PLUGIN,
+)
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+    from steppe.server.volumes.service import Volumes
+
+DETACH_WAIT_S = 20
+
+
+def find_csi_volume(view: View, key: VolumeKey) -> CsiVolume:
+    if (volume := view.get(CSI_VOLUMES, key)) is None:
+        raise NotFound("volume not found")
+    return volume
+
+
+def needs_controller(view: View, plugin_id: str) -> bool:
+    return bool(view.count(CONTROLLED_PLUGINS, plugin_id) or view.count(CONTROLLERS_BY_PLUGIN, plugin_id))
+
+
+class CsiVolumes:
+    def __init__(self, server: Server, volumes: Volumes) -> None:
+        self._store, self._volumes = server.store, volumes
+        self._locks, self._calls = volumes.locks, volumes.csi_calls
+
+    async def create(self, spec: CsiVolume) -> CsiVolume:
+        """For a volume that exists, this is an update, which may expand it."""
+        check_csi_volume(spec, creating=True)
+        async with self._locks.hold((VolumeKind.CSI, *spec.key)):
+            old = self._store.snapshot.get(CSI_VOLUMES, spec.key)
+            if old is not None and old.state is not VolumeState.PENDING:
+                await self._update(old, replace(spec, external_id=""))
+            else:
+                _check_context(self._store.snapshot, spec)
+                self._calls.controller_for(spec).need("CREATE_DELETE_VOLUME", "creating volumes")
+                await self._store.write(_begin_creating, spec)
+                await self._finish_creating(spec.key, is_new=old is None)
+            return find_csi_volume(self._store.snapshot, spec.key)
+
+    async def _finish_creating(self, key: VolumeKey, is_new: bool) -> None:
+        try:
+            await self._calls.perform(key, Step(Action.CREATE))
+        except SteppeError as error:
+            if not is_refusal(error):
+                raise Unavailable(f"{error}. The volume stays pending, and creating it is tried again") from None
+            if is_new:
+                await self._store.write(_forget_if_unused, key)
+            raise
+
+    async def register(self, spec: CsiVolume) -> CsiVolume:
+        check_csi_volume(spec, creating=False)
+        async with self._locks.hold((VolumeKind.CSI, *spec.key)):
+            view = self._store.snapshot
+            if (old := view.get(CSI_VOLUMES, spec.key)) is not None:
+                await self._update(old, spec)
+            else:
+                _check_context(view, spec)
+                spec = replace(spec, external_id=spec.external_id or spec.id, topologies=spec.required_topologies)
+                await self._validate(spec)
+                await self._store.write(_add, spec)
+            return find_csi_volume(self._store.snapshot, spec.key)
+
+    async def _validate(self, volume: CsiVolume) -> None:
+        if not needs_controller(self._store.snapshot, volume.plugin_id):
+            return
+        wanted = capabilities_of(volume)
+        request = wire.Validate(
+            volume_id=volume.external_id,
+            volume_context=volume.context,
+            volume_capabilities=wanted,
+            parameters=volume.parameters,
+            secrets=volume.secrets.values,
+        )
+        answer = await self._volumes.remote.call(self._calls.controller_for(volume), protocol.VALIDATE, request)
+        if answer.HasField("confirmed"):
+            confirmed = [_essence(each) for each in answer.confirmed.volume_capabilities]
+            agrees = all(_essence(each) in confirmed for each in wanted)
+        else:
+            agrees = not answer.message  # Many plugins answer with nothing at all.
+        if not agrees:
+            cause = answer.message or "it confirmed other capabilities"
+            raise Invalid(f'plugin "{volume.plugin_id}" does not confirm the capabilities of the volume: {cause}')
+
+    async def _update(self, old: CsiVolume, spec: CsiVolume) -> None:
+        volume = _merged(self._store.snapshot, old, spec)
+        grows = volume.expanding and not old.expanding
+        if grows:
+            self._calls.check_expansion(volume)
+        if volume.capabilities != old.capabilities:
+            await self._validate(volume)
+        await self._store.write(lambda tx: _replace_spec(tx, _merged(tx, find_csi_volume(tx, old.key), spec)))
+        self._volumes.hurry((VolumeKind.CSI, *old.key))
+        if volume.expanding:
+            try:
+                await self._calls.perform(old.key, Step(Action.EXPAND))
+            except SteppeError as error:
+                if grows and is_refusal(error):
+                    sizes = {"capacity_min_bytes": old.capacity_min_bytes, "capacity_max_bytes": old.capacity_max_bytes}
+                    await self._store.write(change_volume, old.key, expanding=False, failure=None, **sizes)
+                raise
+
+    async def deregister(self, key: VolumeKey, force: bool) -> None:
+        async with self._locks.hold((VolumeKind.CSI, *key)):
+            await self._store.write(_deregister, key, force)
+
+    async def delete(self, key: VolumeKey, secrets: Secrets) -> None:
+        async with self._locks.hold((VolumeKind.CSI, *key)):
+            volume = find_csi_volume(self._store.snapshot, key)
+            _check_unused(self._store.snapshot, volume)
+            self._calls.controller_for(volume).need("CREATE_DELETE_VOLUME", "deleting volumes")
+            await self._store.write(_begin_deleting, key)
+            try:
+                if not volume.external_id:
+                    await self._calls.perform(key, Step(Action.CREATE), secrets)
+                await self._calls.perform(key, Step(Action.DELETE), secrets)
+            except SteppeError as error:
+                if not is_refusal(error):
+                    raise Unavailable(f"{error}. Deleting the volume is tried again") from None
+                if (left := self._store.snapshot.get(CSI_VOLUMES, key)) is not None:
+                    state = VolumeState.READY if left.external_id else volume.state
+                    await self._store.write(change_volume, key, state=state, failure=None)
+                    raise
+
+    async def detach(self, key: VolumeKey, node_id: str) -> None:
+        """For a silent node, this is the operator's word that it writes no more. Returns once it is detached."""
+        await self._store.write(_release, key, node_id)
+        self._volumes.hurry((VolumeKind.CSI, *key))
+        after = 0
+        while True:
+            link, index = await self._store.query(lambda v: v.get(ATTACHMENTS, (*key, node_id)), after, DETACH_WAIT_S)
+            if link is None or not link.holds:
+                return
+            if last_failure(link) or index <= after:
+                raise Unavailable(f"{held_sentence(self._store.snapshot, link)}. Detaching it goes on")
+            after = index
+
+
+def _essence(capability: wire.Capability) -> tuple[str | None, int]:
+    return capability.WhichOneof("access_type"), capability.access_mode.type
+
+
+def _check_context(view: View, spec: CsiVolume) -> None:
+    if view.get(NAMESPACES, spec.namespace) is None:
+        raise Invalid(f'volume is in nonexistent namespace "{spec.namespace}"')
+    if not view.count(NODES_BY_PLUGIN, spec.plugin_id):
+        raise Invalid(f"no CSI plugin named: {spec.plugin_id} could be found")
+
+
+def _add(tx: Txn, spec: CsiVolume) -> None:
+    _check_context(tx, spec)
+    if tx.get(CSI_VOLUMES, spec.key) is not None:
+        raise Conflict(f'a job has just made a volume "{spec.id}"')
+    # Two records of one disk would each allow a writer.
+    single = any(each.access_mode.startswith("single-node") for each in spec.capabilities)
+    for twin in tx.find(CSI_VOLUMES_BY_EXTERNAL_ID, (spec.plugin_id, spec.external_id)) if single else ():
+        if (twin.context, twin.parameters) == (spec.context, spec.parameters):
+            raise Conflict(f'external ID "{spec.external_id}" is already registered, as another volume')
+    tx.put(CSI_VOLUMES, replace(spec, create_time_ns=tx.now_ns, modify_time_ns=tx.now_ns))
+
+
+def _begin_creating(tx: Txn, spec: CsiVolume) -> None:
+    spec = replace(spec, state=VolumeState.PENDING, external_id="", topologies=spec.required_topologies)
+    if (old := tx.get(CSI_VOLUMES, spec.key)) is not None:
+        if old.state is not VolumeState.PENDING or (old.plugin_id, old.name) != (spec.plugin_id, spec.name):
+            raise Conflict(f'volume "{spec.id}" is being created with another name or plugin; delete it first')
+        _replace_spec(tx, replace(spec, maker=old.maker, create_time_ns=old.create_time_ns))
+    elif tx.count(CSI_VOLUMES_BY_NAME, (spec.plugin_id, spec.name)):
+        raise Conflict(f'another volume of plugin "{spec.plugin_id}" is named "{spec.name}", and would share its data')
+    else:
+        _add(tx, spec)
+
+
+def _forget_if_unused(tx: Txn, key: VolumeKey) -> None:
+    if not csi_users(tx, key):
+        tx.delete(CSI_VOLUMES, key)
+
+
+def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
+    """What a specification leaves out stays, such as the context that the plugin gave."""
+    if old.state is not VolumeState.READY:
+        raise Conflict(f'volume "{old.id}" is {old.state}, and cannot be updated')
+    fixed = ("plugin_id", "external_id", "snapshot_id", "clone_id", "required_topologies", "parameters")
+    for field in fixed:
+        if getattr(spec, field) and getattr(spec, field) != getattr(old, field):
+            raise Invalid(f"validation: a volume's {field} cannot be updated")
+    if 0 < spec.capacity_max_bytes < old.capacity_bytes:
+        raise Invalid(f"capacity_max cannot be less than the volume's capacity, {old.capacity_bytes}")
+    for link in view.find(ATTACHMENTS_BY_VOLUME, old.key):
+        used = [
+            c
+            for c in old.capabilities
+            if (c.access_mode, c.attachment_mode) == (link.access_mode, link.attachment_mode)
+        ]
+        if link.holds and any(each not in spec.capabilities for each in used):
+            raise Conflict(f"cannot remove the capability {link.access_mode} while the volume is in use that way")
+    size = old.capacity_bytes or old.capacity_min_bytes
+    return replace(
+        old,
+        capabilities=spec.capabilities,
+        fs_type=spec.fs_type,
+        mount_flags=spec.mount_flags,
+        context=spec.context or old.context,
+        secrets=spec.secrets if spec.secrets.values else old.secrets,
+        capacity_min_bytes=spec.capacity_min_bytes or old.capacity_min_bytes,
+        capacity_max_bytes=spec.capacity_max_bytes,
+        expanding=spec.capacity_min_bytes > size > 0 or old.expanding,
+        auto_fence=spec.auto_fence,
+    )
+
+
+def _replace_spec(tx: Txn, volume: CsiVolume) -> None:
+    tx.put(CSI_VOLUMES, replace(volume, failure=None, modify_time_ns=tx.now_ns))
+    tx.put_all(
+        ATTACHMENTS, [forgive(each) for each in tx.find(ATTACHMENTS_BY_VOLUME, volume.key) if last_failure(each)]
+    )
+
+
+def _check_unused(view: View, volume: CsiVolume, force: bool = False) -> None:
+    if users := csi_users(view, volume.key):
+        raise Conflict(f"volume in use: {volume.id}: stop {users[0].name} (allocation {users[0].id[:8]}) first")
+    for link in view.find(ATTACHMENTS_BY_VOLUME, volume.key):
+        if link.holds and not force:
+            raise Conflict(f"volume in use: {volume.id}: {held_sentence(view, link)}")
+
+
+def _begin_deleting(tx: Txn, key: VolumeKey) -> None:
+    _check_unused(tx, find_csi_volume(tx, key))
+    change_volume(tx, key, state=VolumeState.DELETING, failure=None)
+
+
+def _deregister(tx: Txn, key: VolumeKey, force: bool) -> None:
+    _check_unused(tx, find_csi_volume(tx, key), force)
+    tx.delete(ATTACHMENTS, *(link.key for link in tx.find(ATTACHMENTS_BY_VOLUME, key) if link.holds))
+    tx.delete(CSI_VOLUMES, key)
+
+
+def _release(tx: Txn, key: VolumeKey, node_id: str) -> None:
+    find_csi_volume(tx, key)
+    if (link := tx.get(ATTACHMENTS, (*key, node_id))) is None:
+        return
+    silent = is_silent(tx, node_id)
+    for mount in () if silent else link.mounts:
+        if (alloc := tx.get(ALLOCS, mount.alloc_id)) is not None and not alloc.ended:
+            raise Conflict(f"volume in use: {link.volume_id}: stop {alloc.name} (allocation {alloc.id[:8]}) first")
+    tx.put(ATTACHMENTS, replace(forgive(link), released_by_operator=silent))

@@ -1,0 +1,184 @@
+"""Carrying out the steps of CSI volumes, and storing their outcomes. The caller holds the volume's lock."""
+
+from typing import Final
+
+from steppe.csi import protocol
+from steppe.csi import wire_pb2 as wire
+from steppe.csi.protocol import Code, PluginError
+from steppe.errors import Conflict, Invalid, SteppeError
+from steppe.model.record import replace
+from steppe.model.volume import READER_MODES, CsiVolume, Failure, Secrets, Topology, VolumeKey, VolumeState
+from steppe.model.volume_attachment import Attachment, State
+from steppe.rpc.volumes import NodeAction, NodeCall
+from steppe.server.store import Store
+from steppe.server.volumes import outcomes
+from steppe.server.volumes.remote import Controller, Locks, Remote
+from steppe.server.volumes.steps import Action, Step
+from steppe.state.transaction import Txn
+from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
+
+_UNANSWERED: Final = {Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE, Code.CANCELLED, Code.ABORTED}
+_NEEDS_NO_SECRETS: Final = {Action.UNPUBLISH, Action.UNSTAGE}
+
+
+def capabilities_of(volume: CsiVolume) -> list[wire.Capability]:
+    return [
+        protocol.capability(each.access_mode, each.attachment_mode, volume.fs_type, volume.mount_flags)
+        for each in volume.capabilities
+    ]
+
+
+def is_refusal(error: SteppeError) -> bool:
+    """Whether it is certain that nothing was done."""
+    return error.refused if isinstance(error, PluginError) else isinstance(error, Invalid)
+
+
+class CsiCalls:
+    def __init__(self, store: Store, remote: Remote) -> None:
+        self._store, self._remote, self._nodes = store, remote, Locks()
+
+    async def perform(self, key: VolumeKey, step: Step, secrets: Secrets | None = None) -> None:
+        """Stores a failure, and then raises it. `secrets` are a request's own, on top of the volume's."""
+        volume = self._store.snapshot.get(CSI_VOLUMES, key)
+        if volume is not None and secrets is not None:
+            volume = replace(volume, secrets=Secrets(volume.secrets.values | secrets.values))
+        try:
+            if step.link is not None:
+                await self._on_link(volume, step.link, step)
+            elif volume is not None:
+                calls = {Action.CREATE: self._create, Action.DELETE: self._delete, Action.EXPAND: self._expand}
+                await calls[step.action](volume)
+        except SteppeError as error:
+            await self._store.write(_record_failure, key, step, error)
+            raise
+
+    async def _on_link(self, volume: CsiVolume | None, link: Attachment, step: Step) -> None:
+        context: dict[str, str] = {}
+        if volume is not None and step.action in (Action.ATTACH, Action.DETACH):
+            async with self._nodes.hold((link.plugin_id, link.node_id)):  # Back ends race for a node's device names.
+                context = await (self._attach if step.action is Action.ATTACH else self._detach)(volume, link)
+        else:
+            order = NodeCall(NodeAction(step.action), link, self._remote.timeout_s, step.alloc_id)
+            if volume is not None and step.action not in _NEEDS_NO_SECRETS:
+                mount = link.mount(step.alloc_id)
+                order = replace(order, context=volume.context, secrets=volume.secrets)
+                order = replace(order, read_only=bool(mount and not mount.use.writes))
+                order = replace(order, capacity_bytes=volume.node_expand_bytes)
+            await self._remote.call_node(order)
+        await self._store.write(outcomes.record_success, step, context, volume.node_expand_bytes if volume else 0)
+
+    async def _attach(self, volume: CsiVolume, link: Attachment) -> dict[str, str]:
+        controller = self._remote.controller(link.plugin_id, volume.topologies, link.node_id)
+        request = wire.Attach(
+            volume_id=link.external_id,
+            node_id=link.external_node_id,
+            volume_capability=protocol.capability(
+                link.access_mode, link.attachment_mode, link.fs_type, link.mount_flags
+            ),
+            readonly=link.access_mode in READER_MODES and controller.can("PUBLISH_READONLY"),
+            secrets=volume.secrets.values,
+            volume_context=volume.context,
+        )
+        return dict((await self._remote.call(controller, protocol.ATTACH, request)).publish_context)
+
+    async def _detach(self, volume: CsiVolume, link: Attachment) -> dict[str, str]:
+        near = link.node_id if link.state is State.DETACHING else ""
+        controller = self._remote.controller(link.plugin_id, volume.topologies, near)
+        request = wire.Detach(volume_id=link.external_id, node_id=link.external_node_id, secrets=volume.secrets.values)
+        await self._remote.call(controller, protocol.DETACH, request)
+        return {}
+
+    def controller_for(self, volume: CsiVolume) -> Controller:
+        where = volume.topologies or volume.preferred_topologies[:1] or volume.required_topologies
+        near = [link.node_id for link in self._store.snapshot.find(ATTACHMENTS_BY_VOLUME, volume.key) if link.holds]
+        near.append(volume.maker.node_id if volume.maker else "")
+        return self._remote.controller(volume.plugin_id, where, near[0])
+
+    async def _create(self, volume: CsiVolume) -> None:
+        controller = self.controller_for(volume)
+        controller.need("CREATE_DELETE_VOLUME", "creating volumes")
+        request = wire.CreateVolume(
+            name=volume.name,
+            capacity_range=protocol.capacity_range(volume.capacity_min_bytes, volume.capacity_max_bytes),
+            volume_capabilities=capabilities_of(volume),
+            parameters=volume.parameters,
+            secrets=volume.secrets.values,
+        )
+        if volume.snapshot_id:
+            request.volume_content_source.snapshot.id = volume.snapshot_id
+        elif volume.clone_id:
+            controller.need("CLONE_VOLUME", "cloning volumes")
+            request.volume_content_source.volume.id = volume.clone_id
+        if controller.info.requires_topologies:
+            for topology in volume.required_topologies:
+                request.accessibility_requirements.requisite.add(segments=topology)
+            for topology in volume.preferred_topologies:
+                request.accessibility_requirements.preferred.add(segments=topology)
+        made = (await self._remote.call(controller, protocol.CREATE, request)).volume
+        if not made.volume_id:
+            raise PluginError(Code.INTERNAL, "the plugin gave the volume no ID")
+        await self._store.write(_record_created, volume.key, made)
+
+    async def _delete(self, volume: CsiVolume) -> None:
+        controller = self.controller_for(volume)
+        controller.need("CREATE_DELETE_VOLUME", "deleting volumes")
+        request = wire.Delete(id=volume.external_id, secrets=volume.secrets.values)
+        await self._remote.call(controller, protocol.DELETE, request)
+        await self._store.write(lambda tx: tx.delete(CSI_VOLUMES, volume.key))
+
+    def check_expansion(self, volume: CsiVolume) -> Controller:
+        controller = self.controller_for(volume)
+        controller.need("EXPAND_VOLUME", "expanding volumes")
+        attached = any(link.holds for link in self._store.snapshot.find(ATTACHMENTS_BY_VOLUME, volume.key))
+        if attached and controller.can("OFFLINE") and not controller.can("ONLINE"):
+            raise Conflict(f'plugin "{volume.plugin_id}" expands only volumes that are not in use; stop its job first')
+        return controller
+
+    async def _expand(self, volume: CsiVolume) -> None:
+        request = wire.Expand(
+            volume_id=volume.external_id,
+            capacity_range=protocol.capacity_range(volume.capacity_min_bytes, volume.capacity_max_bytes),
+            secrets=volume.secrets.values,
+            volume_capability=next(iter(capabilities_of(volume)), None),
+        )
+        grown = await self._remote.call(self.check_expansion(volume), protocol.EXPAND, request)
+        size = grown.capacity_bytes or volume.capacity_min_bytes
+        on_nodes = size if grown.node_expansion_required else volume.node_expand_bytes
+        changes = {"capacity_bytes": size, "node_expand_bytes": on_nodes, "expanding": False, "failure": None}
+        await self._store.write(change_volume, volume.key, **changes)
+
+
+def change_volume(tx: Txn, key: VolumeKey, /, **changes: object) -> None:
+    if (volume := tx.get(CSI_VOLUMES, key)) is not None and (changed := replace(volume, **changes)) != volume:
+        tx.put(CSI_VOLUMES, replace(changed, modify_time_ns=tx.now_ns))
+
+
+def _record_created(tx: Txn, key: VolumeKey, made: wire.Volume) -> None:
+    if (volume := tx.get(CSI_VOLUMES, key)) is not None:
+        # What was asked for promises nothing. Only the plugin's answer says where the volume is.
+        topologies: list[Topology] = [dict(sorted(each.segments.items())) for each in made.accessible_topology]
+        change_volume(
+            tx,
+            key,
+            state=VolumeState.READY if volume.state is VolumeState.PENDING else volume.state,
+            external_id=made.volume_id,
+            capacity_bytes=made.capacity_bytes,
+            context=volume.context | dict(made.volume_context),
+            topologies=tuple(topologies),
+            failure=None,
+        )
+
+
+def _record_failure(tx: Txn, key: VolumeKey, step: Step, error: SteppeError) -> None:
+    code = error.code if isinstance(error, PluginError) else None
+    final = isinstance(error, PluginError) and error.final
+    final |= step.action is Action.NODE_EXPAND and code is Code.FAILED_PRECONDITION
+    failure = Failure(step.action.value, str(error), final)
+    if step.link is not None:
+        late = {Action.ATTACH: _UNANSWERED, Action.DETACH: {Code.DEADLINE_EXCEEDED}}.get(step.action, set())
+        outcomes.record_failure(tx, step, failure, code in late)
+    elif (volume := tx.get(CSI_VOLUMES, key)) is not None:
+        if volume.state is VolumeState.DELETING and not volume.external_id and is_refusal(error):
+            tx.delete(CSI_VOLUMES, key)  # It was never made.
+        else:
+            change_volume(tx, key, failure=failure)

@@ -1,0 +1,218 @@
+"""Creating, registering and deleting dynamic host volumes, and giving up sticky claims."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
+from steppe.model.alloc import VolumeKind
+from steppe.model.evaluation import Trigger
+from steppe.model.matching import matches
+from steppe.model.node import Node
+from steppe.model.record import replace
+from steppe.model.volume import FILE_SYSTEM, Access, Capability, Failure, HostVolume, StickyClaim, VolumeState
+from steppe.rpc.methods import Method
+from steppe.rpc.volumes import DELETE_HOST_VOLUME, MAKE_HOST_VOLUME, HostVolumeResult
+from steppe.scheduler.rules import resolve
+from steppe.server.evals import wake_jobs
+from steppe.server.nodes import evaluate_node
+from steppe.server.volumes.checks import check_host_volume
+from steppe.server.volumes.remote import Locks, Remote
+from steppe.state.snapshot import View
+from steppe.state.tables import NAMESPACES, NODES
+from steppe.state.transaction import Txn
+from steppe.state.volume_rules import describe_claim, host_users
+from steppe.state.volumes import CLAIMS, CLAIMS_BY_VOLUME, HOST_VOLUMES, HOST_VOLUMES_BY_NAME, HOST_VOLUMES_BY_NODE
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+
+DEFAULT_CAPABILITIES = (Capability(Access.SINGLE_NODE_WRITER, FILE_SYSTEM),)
+
+
+class HostVolumes:
+    def __init__(self, server: Server, remote: Remote, locks: Locks) -> None:
+        self._server, self._store, self._remote, self._locks = server, server.store, remote, locks
+
+    async def create(self, spec: HostVolume) -> HostVolume:
+        """Returns once it is ready. With an ID, it changes that volume."""
+        return await self._submit(replace(spec, host_path="", capacity_bytes=0), "mkdir")
+
+    async def register(self, spec: HostVolume) -> HostVolume:
+        if not spec.node_id:
+            raise Invalid("cannot register volume: node ID is required")
+        if not spec.host_path.startswith("/"):
+            raise Invalid("cannot register volume: an absolute host path is required")
+        return await self._submit(replace(spec, plugin_id=""), "")
+
+    async def _submit(self, spec: HostVolume, default_plugin: str) -> HostVolume:
+        volume_id = spec.id or self._server.sources.new_id()
+        async with self._locks.hold((VolumeKind.HOST, spec.namespace, volume_id)):
+            if spec.id:
+                await self._update(_updated(self._store.snapshot, spec))
+            else:
+                spec = replace(spec, id=volume_id, plugin_id=spec.plugin_id or default_plugin)
+                volume = await self._store.write(self._place, spec)
+                try:
+                    await self.make(volume)
+                except Invalid:  # With no answer it may have been made, so the record stays and the work goes on.
+                    await self._store.write(_forget, volume)
+                    raise
+            return self._store.snapshot.need(HOST_VOLUMES, volume_id)
+
+    def _place(self, tx: Txn, spec: HostVolume) -> HostVolume:
+        spec = replace(spec, capabilities=spec.capabilities or DEFAULT_CAPABILITIES)
+        check_host_volume(spec)
+        if tx.get(NAMESPACES, spec.namespace) is None:
+            raise Invalid(f'volume is in nonexistent namespace "{spec.namespace}"')
+        if spec.node_id and tx.get(NODES, spec.node_id) is None:
+            raise NotFound(f"no such node {spec.node_id}")
+        nodes = [tx.need(NODES, spec.node_id)] if spec.node_id else tx.ordered(NODES)
+        taken = {volume.node_id for volume in tx.find(HOST_VOLUMES_BY_NAME, (spec.namespace, spec.name))}
+        verdicts = [(node, self._unfit(node, spec, taken)) for node in nodes]
+        if not (fit := [node for node, cause in verdicts if not cause]):
+            causes = [cause for _, cause in verdicts]
+            counted = "; ".join(f"{causes.count(cause)} {cause}" for cause in sorted(set(causes)))
+            raise Invalid(f'could not place volume "{spec.name}": no node meets constraints: {counted or "no nodes"}')
+        node = min(fit, key=lambda each: tx.count(HOST_VOLUMES_BY_NODE, each.id))
+        times = {"create_time_ns": tx.now_ns, "modify_time_ns": tx.now_ns}
+        return tx.put(HOST_VOLUMES, replace(spec, node_id=node.id, node_pool=node.node_pool, **times))
+
+    def _unfit(self, node: Node, spec: HostVolume, taken: set[str]) -> str:
+        if spec.node_pool not in ("", "all", node.node_pool):
+            return f'not in node pool "{spec.node_pool}"'
+        if not self._server.clients.connected(node.id) or not (spec.node_id or node.schedulable):
+            return "not ready or not eligible"
+        if node.id in taken or spec.name in node.static_volumes:
+            return "with a volume of that name"
+        if spec.plugin_id and f"plugins.host_volume.{spec.plugin_id}.version" not in node.attributes:
+            return f'without the plugin "{spec.plugin_id}"'
+        for rule in spec.constraints:
+            if not matches(rule.operand or "=", resolve(node, rule.l_target), resolve(node, rule.r_target)):
+                return f"filtered by {rule.l_target} {rule.operand} {rule.r_target}"
+        return ""
+
+    async def _update(self, volume: HostVolume) -> None:
+        made = await self._ask(MAKE_HOST_VOLUME, volume, "create")
+
+        def store(tx: Txn) -> None:
+            now = tx.need(HOST_VOLUMES, volume.id)  # A job's purge may have come meanwhile.
+            tx.put(HOST_VOLUMES, replace(volume, state=now.state, maker=now.maker))
+            _record_made(tx, volume.id, made)
+
+        await self._store.write(store)
+
+    async def make(self, volume: HostVolume) -> None:
+        """The record comes first and names the volume, so a repeat after a crash makes no second one."""
+        await self._store.write(_record_made, volume.id, await self._ask(MAKE_HOST_VOLUME, volume, "create"))
+
+    async def remove(self, volume: HostVolume) -> None:
+        await self._ask(DELETE_HOST_VOLUME, volume, "delete")
+        await self._store.write(_forget, volume)
+
+    async def _ask(
+        self, method: Method[HostVolume, HostVolumeResult], volume: HostVolume, call: str
+    ) -> HostVolumeResult:
+        try:
+            result = await self._remote.ask(volume.node_id, method, volume)
+            if result.error:
+                raise Invalid(f'cannot {call} host volume "{volume.name}": {result.error}')
+        except SteppeError as error:
+            await self._store.write(_change, volume.id, failure=Failure(call, str(error)))
+            raise
+        return result
+
+    async def delete(self, namespace: str, volume_id: str, force: bool) -> None:
+        async with self._locks.hold((VolumeKind.HOST, namespace, volume_id)):
+            before = await self._store.write(self._begin_deleting, namespace, volume_id, force)
+            if before is None:
+                return
+            try:
+                await self.remove(before)
+            except Invalid:
+                await self._store.write(_change, volume_id, state=before.state)
+                raise
+
+    def _begin_deleting(self, tx: Txn, namespace: str, volume_id: str, force: bool) -> HostVolume | None:
+        volume = find_host_volume(tx, namespace, volume_id)
+        name, reachable = f'host volume "{volume.name}"', self._server.clients.connected(volume.node_id)
+        if (users := host_users(tx, volume)) and (reachable or not force):
+            raise Conflict(f"volume {volume.id} in use by allocations: {', '.join(alloc.id for alloc in users)}")
+        if (claims := tx.find(CLAIMS_BY_VOLUME, volume.id)) and not force:
+            raise Conflict(
+                f"cannot delete {name}: {describe_claim(claims[0])} holds it, and that replica would start on another "
+                f"volume. Run `steppe volume claim delete {claims[0].id}` first, or pass -force"
+            )
+        if reachable:
+            _change(tx, volume.id, state=VolumeState.DELETING, failure=None)
+            return volume
+        if not force:
+            raise Unavailable(
+                f"cannot delete {name}: node {volume.node_id[:8]} is out of reach. If it will never return, "
+                "-force forgets the volume and leaves its data"
+            )
+        _forget(tx, volume)
+        return None
+
+
+def find_host_volume(view: View, namespace: str, volume_id: str) -> HostVolume:
+    volume = view.get(HOST_VOLUMES, volume_id)
+    if volume is None or volume.namespace != namespace:
+        raise NotFound("volume not found")
+    return volume
+
+
+def _updated(view: View, spec: HostVolume) -> HostVolume:
+    old = find_host_volume(view, spec.namespace, spec.id)
+    if old.state is VolumeState.DELETING:
+        raise Conflict(f'host volume "{old.name}" is being deleted')
+    for field in ("name", "node_id", "node_pool", "plugin_id", "host_path"):
+        if getattr(spec, field) not in ("", getattr(old, field)):
+            raise Invalid(f"validating volume {old.id} update failed: {field} cannot be updated")
+    if 0 < spec.capacity_max_bytes < old.capacity_bytes:
+        raise Invalid(f"capacity_max cannot be less than the provisioned capacity, {old.capacity_bytes}")
+    volume = replace(
+        old,
+        capabilities=spec.capabilities or old.capabilities,
+        constraints=spec.constraints,
+        parameters=spec.parameters,
+        capacity_min_bytes=spec.capacity_min_bytes,
+        capacity_max_bytes=spec.capacity_max_bytes,
+        capacity_bytes=spec.capacity_bytes or old.capacity_bytes,
+    )
+    check_host_volume(volume)
+    if volume.capabilities != old.capabilities and host_users(view, old):
+        raise Conflict(f"cannot update the capabilities of volume {old.id} while it is in use")
+    return volume
+
+
+def _change(tx: Txn, volume_id: str, /, **changes: object) -> None:
+    if (volume := tx.get(HOST_VOLUMES, volume_id)) is not None and (changed := replace(volume, **changes)) != volume:
+        tx.put(HOST_VOLUMES, replace(changed, modify_time_ns=tx.now_ns))
+
+
+def _record_made(tx: Txn, volume_id: str, made: HostVolumeResult) -> None:
+    volume = tx.need(HOST_VOLUMES, volume_id)
+    _change(tx, volume_id, host_path=made.path, capacity_bytes=made.capacity_bytes, failure=None)
+    if volume.state is VolumeState.PENDING:
+        _change(tx, volume_id, state=VolumeState.READY)
+        if volume.maker is None and tx.get(NODES, volume.node_id):
+            evaluate_node(tx, volume.node_id)  # For system jobs, which make no blocked evaluation.
+
+
+def _forget(tx: Txn, volume: HostVolume) -> None:
+    for claim in tx.find(CLAIMS_BY_VOLUME, volume.id):
+        _give_up(tx, claim)
+    tx.delete(HOST_VOLUMES, volume.id)
+
+
+def delete_claim(tx: Txn, namespace: str, claim_id: str) -> None:
+    claim = next((each for each in tx.rows(CLAIMS) if (each.namespace, each.id) == (namespace, claim_id)), None)
+    if claim is None:
+        raise NotFound("Task group volume claim does not exist")
+    _give_up(tx, claim)
+
+
+def _give_up(tx: Txn, claim: StickyClaim) -> None:
+    tx.delete(CLAIMS, claim.key)
+    wake_jobs(tx, [(claim.namespace, claim.job_id)], Trigger.QUEUED_ALLOCS)

@@ -1,0 +1,241 @@
+"""The controller that owns each volume's life cycle. It acts on durable state, with one call at a time per volume."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final
+
+from steppe.errors import SteppeError
+from steppe.model.alloc import Alloc, VolumeKind
+from steppe.model.node import Node
+from steppe.model.record import SECOND_NS
+from steppe.model.volume import VolumeState
+from steppe.server.sources import Pacer
+from steppe.server.volumes import outcomes, steps
+from steppe.state.snapshot import Snapshot, View
+from steppe.state.tables import ALLOCS, NODES
+from steppe.state.transaction import Commit
+from steppe.state.volume_rules import host_users, is_silent
+from steppe.state.volumes import (
+    ALLOCS_BY_VOLUME,
+    ATTACHMENTS,
+    ATTACHMENTS_BY_NODE,
+    ATTACHMENTS_BY_VOLUME,
+    CSI_ALLOCS_BY_NODE,
+    CSI_VOLUMES,
+    HOST_VOLUMES,
+    HOST_VOLUMES_BY_NODE,
+)
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+    from steppe.server.volumes.service import Volumes
+
+log = logging.getLogger(__name__)
+
+Key = tuple[VolumeKind, str, str]  # Kind, namespace and ID.
+
+FIRST_RETRY_S: Final = 0.25
+LONGEST_RETRY_S: Final = 30
+CONNECTION_POLL_S: Final = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class _Work:
+    name: Hashable  # The same for each try, so that one node's failures hold up no other's work.
+    node_id: str  # The node that must be connected, if any.
+    run: Callable[[], Awaitable[object]]
+    not_before_ns: int = 0
+
+
+class Keeper:
+    """Lasts for one term. A notification only means "look again"."""
+
+    def __init__(self, server: Server, volumes: Volumes) -> None:
+        self._server, self._store, self._volumes = server, server.store, volumes
+        self._due: dict[Key, None] = {}
+        self._woken = asyncio.Event()
+        self._busy: set[Key] = set()
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._retries: dict[Key, dict[Hashable, tuple[float, float]]] = {}  # The last pause, and when it ends.
+        self._absent: dict[str, dict[Key, None]] = {}  # What waits for each node to connect.
+        self._unserved: dict[Key, None] = {}  # Volumes that an allocation on a connected node waits for.
+        self._has_absent = asyncio.Event()
+
+    async def run(self) -> None:
+        try:
+            with self._store.on_durable(self._notice):
+                await self._store.write(outcomes.doubt_attaches)
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._sweep_forever())
+                    tasks.create_task(self._watch_connections())
+                    await self._dispatch(tasks)
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
+
+    def sweep(self) -> None:
+        """Looks at every volume that could have work, without waiting out a pause."""
+        view = self._store.snapshot
+        self._retries.clear()
+        self._wake(*((VolumeKind.CSI, *key) for key in view.groups(ATTACHMENTS_BY_VOLUME)))
+        self._wake(*(key for key in view.groups(ALLOCS_BY_VOLUME) if key[0] is VolumeKind.CSI))
+        csi = (v for v in view.ordered(CSI_VOLUMES) if v.state is not VolumeState.READY or v.expanding)
+        host = (v for v in view.ordered(HOST_VOLUMES) if v.state is not VolumeState.READY)
+        self._wake(*((VolumeKind.CSI, *v.key) for v in csi), *((VolumeKind.HOST, v.namespace, v.id) for v in host))
+
+    def hurry(self, key: Key) -> None:
+        self._retries.pop(key, None)
+        self._wake(key)
+
+    def _wake(self, *keys: Key) -> None:
+        if keys:
+            self._due.update(dict.fromkeys(keys))
+            self._woken.set()
+
+    def _notice(self, view: Snapshot, commit: Commit) -> None:
+        for _, before, after in commit.of(ALLOCS):
+            alloc = after or before
+            if alloc is not None and alloc.volumes and _standing(before) != _standing(after):
+                self._wake(*_keys_of(alloc))
+        self._wake(*((VolumeKind.CSI, *key) for key, _, _ in commit.of(CSI_VOLUMES)))
+        self._wake(*((VolumeKind.HOST, v.namespace, v.id) for _, _, v in commit.of(HOST_VOLUMES) if v))
+        for (namespace, volume_id, node_id), _, link in commit.of(ATTACHMENTS):
+            self._wake((VolumeKind.CSI, namespace, volume_id))
+            if link is None:  # The node may have been at its limit.
+                self._wake(*(key for key in _keys_on(view, node_id) if key in self._unserved))
+        for node_id, old, new in commit.of(NODES):
+            self._notice_node(view, node_id, old, new)
+
+    def _notice_node(self, view: View, node_id: str, old: Node | None, new: Node | None) -> None:
+        if new is None or new.silent:
+            self._volumes.remote.give_up_on(node_id)
+        moved = old is None or new is None or old.status is not new.status
+        if moved or (old and new and old.csi_nodes != new.csi_nodes):
+            for key in _keys_on(view, node_id):
+                self.hurry(key)
+        if new and new.csi_controllers and (moved or (old and old.csi_controllers != new.csi_controllers)):
+            for key in [*self._retries, *self._unserved]:
+                self.hurry(key)
+
+    async def _sweep_forever(self) -> None:
+        while True:
+            self.sweep()
+            await asyncio.sleep(max(self._server.config.server.csi_volume_claim_gc_interval_ns / SECOND_NS, 1))
+
+    async def _watch_connections(self) -> None:
+        while await self._has_absent.wait():
+            await asyncio.sleep(CONNECTION_POLL_S)
+            for node_id in list(filter(self._server.clients.connected, self._absent)):
+                self._wake(*self._absent.pop(node_id))
+            if not self._absent:
+                self._has_absent.clear()
+
+    async def _dispatch(self, tasks: asyncio.TaskGroup) -> None:
+        while await self._woken.wait():
+            self._woken.clear()
+            pacer = Pacer(self._server.sources)
+            for key in list(self._due):
+                del self._due[key]
+                # A busy volume is looked at again after its step. An idle one gets no task.
+                if key not in self._busy and self._choose(key) is not None:
+                    self._busy.add(key)
+                    tasks.create_task(self._tend(key))
+                await pacer.breathe()
+
+    async def _tend(self, key: Key) -> None:
+        try:
+            while True:
+                async with self._volumes.locks.hold(key):
+                    if (work := self._choose(key)) is None:
+                        return
+                    await self._try(key, work)
+        finally:
+            self._busy.discard(key)
+
+    async def _try(self, key: Key, work: _Work) -> None:
+        try:
+            await work.run()
+        except Exception as error:  # One volume's trouble must not stop the work on the others.
+            pause_s = self._retries.get(key, {}).get(work.name, (FIRST_RETRY_S / 2, 0))[0] * 2
+            pause_s = min(pause_s, LONGEST_RETRY_S)
+            ends_s = asyncio.get_running_loop().time() + pause_s * self._server.sources.rng.uniform(0.75, 1)
+            self._retries.setdefault(key, {})[work.name] = pause_s, ends_s
+            log.warning("volume %s/%s: %s", key[1], key[2], error, exc_info=not isinstance(error, SteppeError))
+        else:
+            self._retries.get(key, {}).pop(work.name, None)
+
+    def _choose(self, key: Key) -> _Work | None:
+        """What to do now. With nothing, it arranges to be woken when there may be something."""
+        loop, now_ns = asyncio.get_running_loop(), self._server.sources.now_ns()
+        view, retries, delays_s = self._store.snapshot, self._retries.get(key, {}), []
+        if (timer := self._timers.pop(key, None)) is not None:
+            timer.cancel()
+        names = set()
+        for work in self._csi_work(view, key, now_ns) if key[0] is VolumeKind.CSI else self._host_work(view, key):
+            names.add(work.name)
+            if work.node_id and not self._is_connected(key, work.node_id):
+                continue
+            paused_s = retries[work.name][1] - loop.time() if work.name in retries else 0
+            if (delay_s := max(paused_s, (work.not_before_ns - now_ns) / SECOND_NS)) <= 0:
+                return work
+            delays_s.append(delay_s)
+        if not names & retries.keys():
+            self._retries.pop(key, None)
+        if key[0] is VolumeKind.CSI and (fence_ns := steps.next_fence_ns(view, key[1:])) is not None:
+            delays_s.append((fence_ns - now_ns) / SECOND_NS)
+        if delays_s:
+            self._timers[key] = loop.call_later(min(max(min(delays_s), 0.001), LONGEST_RETRY_S), self._wake, key)
+        return None
+
+    def _is_connected(self, key: Key, node_id: str) -> bool:
+        if self._server.clients.connected(node_id):
+            return True
+        if not is_silent(self._store.snapshot, node_id):  # The return of a silent node is a commit.
+            self._absent.setdefault(node_id, {})[key] = None
+            self._has_absent.set()
+        return False
+
+    def _csi_work(self, view: View, key: Key, now_ns: int) -> Iterator[_Work]:
+        def connected(node_id: str) -> bool:
+            if found := self._is_connected(key, node_id):
+                self._unserved[key] = None
+            return found
+
+        self._unserved.pop(key, None)
+        if steps.next_change(view, key[1:], now_ns, connected) is not None:
+            yield _Work("settle", "", lambda: self._store.write(outcomes.settle, key[1:], connected))
+            return
+        for step in steps.due_steps(view, key[1:]):
+            node_id = step.link.node_id if step.link else ""
+            run = functools.partial(self._volumes.csi_calls.perform, key[1:], step)
+            on_node = node_id if step.action.startswith("Node") else ""
+            yield _Work((step.action, node_id, step.alloc_id), on_node, run, step.not_before_ns)
+
+    def _host_work(self, view: View, key: Key) -> Iterator[_Work]:
+        volume = view.get(HOST_VOLUMES, key[2])
+        if volume is not None and volume.state is VolumeState.PENDING:
+            yield _Work("make", volume.node_id, lambda: self._volumes.host.make(volume))
+        elif volume is not None and volume.state is VolumeState.DELETING and not host_users(view, volume):
+            yield _Work("remove", volume.node_id, lambda: self._volumes.host.remove(volume))
+
+
+def _standing(alloc: Alloc | None) -> Hashable:
+    return alloc and (alloc.live, alloc.ended, alloc.job)
+
+
+def _keys_of(alloc: Alloc) -> Iterator[Key]:
+    return ((b.kind, alloc.job.namespace, b.volume_id) for b in alloc.volumes if b.kind is not VolumeKind.STATIC)
+
+
+def _keys_on(view: View, node_id: str) -> Iterator[Key]:
+    yield from ((VolumeKind.CSI, *link.volume_key) for link in view.find(ATTACHMENTS_BY_NODE, node_id))
+    for alloc in view.find(CSI_ALLOCS_BY_NODE, node_id):
+        yield from _keys_of(alloc)
+    for volume in view.find(HOST_VOLUMES_BY_NODE, node_id):
+        if volume.state is not VolumeState.READY:
+            yield VolumeKind.HOST, volume.namespace, volume.id

@@ -1,0 +1,123 @@
+"""Storing how far a CSI volume has come."""
+
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from steppe.model.evaluation import Trigger
+from steppe.model.record import SECOND_NS, replace
+from steppe.model.volume import Failure, Use, VolumeKey
+from steppe.model.volume_attachment import Attachment, Event, Mount, State, advance
+from steppe.rpc.volumes import NodeVolume
+from steppe.server.evals import wake_jobs
+from steppe.server.volumes.steps import Action, Step, next_change, restage
+from steppe.state.allocs import save_allocs, stop_alloc
+from steppe.state.tables import ALLOCS, NODES
+from steppe.state.transaction import Txn
+from steppe.state.volumes import ATTACHMENTS
+
+DOUBT_NS: Final = 30 * SECOND_NS
+
+_EVENTS: Final = {
+    Action.ATTACH: Event.ATTACHED,
+    Action.STAGE: Event.STAGED,
+    Action.UNSTAGE: Event.UNSTAGED,
+    Action.DETACH: Event.DETACHED,
+}
+
+
+def settle(tx: Txn, key: VolumeKey, connected: Callable[[str], bool]) -> None:
+    """Makes every move that needs no call."""
+    while (link := next_change(tx, key, tx.now_ns, connected)) is not None:
+        if link.state is State.FENCING:
+            _stop_users(tx, link)
+        _store(tx, link)
+
+
+def _stop_users(tx: Txn, link: Attachment) -> None:
+    """A disconnected allocation that loses its volume must not be taken back."""
+    live = [alloc for mount in link.mounts if (alloc := tx.get(ALLOCS, mount.alloc_id)) and alloc.live]
+    save_allocs(tx, [stop_alloc(alloc, f'alloc was fenced from volume "{link.volume_id}"') for alloc in live])
+    wake_jobs(tx, (alloc.job.key for alloc in live), Trigger.ALLOC_STOP)
+
+
+def _store(tx: Txn, link: Attachment) -> None:
+    if link.state is State.FREE:
+        tx.delete(ATTACHMENTS, link.key)
+    elif link != tx.get(ATTACHMENTS, link.key):
+        tx.put(ATTACHMENTS, link)
+
+
+def _as_called(tx: Txn, step: Step) -> Attachment | None:
+    """The step's attachment, unless it has moved on, which makes the answer a late one."""
+    link = tx.get(ATTACHMENTS, step.link.key) if step.link else None
+    if link and step.link and (link.create_index, link.state) == (step.link.create_index, step.link.state):
+        return link
+    return None
+
+
+def record_success(tx: Txn, step: Step, publish_context: dict[str, str], expanded_bytes: int) -> None:
+    if (link := _as_called(tx, step)) is None:
+        return
+    match step.action:
+        case Action.PUBLISH:
+            link = _with_mount(link, step.alloc_id, published=True, failure=None)
+        case Action.UNPUBLISH:
+            staying = tuple(mount for mount in link.mounts if mount.alloc_id != step.alloc_id)
+            link = replace(link, mounts=staying, last_mounts=() if staying else link.mounts)
+        case Action.NODE_EXPAND:
+            link = replace(link, expanded_bytes=expanded_bytes, failure=None)
+        case Action.ATTACH:
+            link = advance(replace(link, publish_context=publish_context), Event.ATTACHED)
+        case _:
+            link = advance(link, _EVENTS[step.action])
+    _store(tx, link)
+
+
+def record_failure(tx: Txn, step: Step, failure: Failure, may_land_late: bool) -> None:
+    if (link := _as_called(tx, step)) is None:
+        return
+    if step.action in (Action.PUBLISH, Action.UNPUBLISH):
+        link = _with_mount(link, step.alloc_id, failure=failure)
+    else:
+        link = replace(link, failure=failure)
+    _store(tx, replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) if may_land_late else link)
+
+
+def _with_mount(link: Attachment, alloc_id: str, **changes: object) -> Attachment:
+    return replace(link, mounts=tuple(replace(m, **changes) if m.alloc_id == alloc_id else m for m in link.mounts))
+
+
+def doubt_attaches(tx: Txn) -> None:
+    """The last leader may have had a call in flight for any of these."""
+    attaching = [link for link in tx.ordered(ATTACHMENTS) if link.state is State.ATTACHING]
+    tx.put_all(ATTACHMENTS, [replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) for link in attaching])
+
+
+def forgive(link: Attachment) -> Attachment:
+    """An operator has changed something, so calls that were refused for good are made again."""
+    return replace(link, failure=None, mounts=tuple(replace(mount, failure=None) for mount in link.mounts))
+
+
+def take_report(tx: Txn, node_id: str, found: Iterable[NodeVolume]) -> None:
+    """Has lost mounts made again, and those that no record knows of undone, as after a purge of the node."""
+    node = tx.get(NODES, node_id)
+    for each in found if node else ():
+        link = tx.get(ATTACHMENTS, (each.namespace, each.volume_id, node_id))
+        if link is None:
+            leftover = Attachment(
+                namespace=each.namespace,
+                volume_id=each.volume_id,
+                node_id=node_id,
+                node_name=node.name if node else "",
+                plugin_id=each.plugin_id,
+                external_id=each.external_id,
+                state=State.FENCED,
+                mounts=tuple(Mount(alloc_id, Use("")) for alloc_id in each.alloc_ids),
+            )
+            tx.put(ATTACHMENTS, leftover)
+        elif each.broken and link.state is State.IN_USE and _has_published(link, each.alloc_ids):
+            tx.put(ATTACHMENTS, restage(link, Event.MOUNTS_LOST))
+
+
+def _has_published(link: Attachment, alloc_ids: tuple[str, ...]) -> bool:
+    return any(mount.published and mount.alloc_id in alloc_ids for mount in link.mounts)

@@ -1,0 +1,137 @@
+"""Calls from the leader to nodes and to their plugins. All of the volumes' I/O passes here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from steppe.csi.protocol import A, Call, Code, PluginError, Q
+from steppe.errors import Invalid, SteppeError, Unavailable
+from steppe.model.node import Node, PluginInfo
+from steppe.model.volume import Topology, reaches
+from steppe.rpc.methods import Method, Reply, Request
+from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, Answer, ControllerCall, NodeCall
+from steppe.state.tables import NODES
+from steppe.state.volumes import CONTROLLERS_BY_PLUGIN
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+
+CALL_TIMEOUT_S = 120
+SLACK_S = 30  # For the node's own waits, so that the plugin's deadline comes first.
+
+
+class Locks:
+    """One lock for each key, kept only while somebody wants it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, asyncio.Lock] = {}
+        self._wanted: Counter[Hashable] = Counter()
+
+    @contextlib.asynccontextmanager
+    async def hold(self, key: Hashable) -> AsyncIterator[None]:
+        self._wanted[key] += 1
+        try:
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                yield
+        finally:
+            self._wanted[key] -= 1
+            if not self._wanted[key]:
+                del self._wanted[key], self._locks[key]
+
+
+@dataclass(frozen=True, slots=True)
+class Controller:
+    plugin_id: str
+    node_id: str
+    info: PluginInfo
+
+    def can(self, ability: str) -> bool:
+        return ability in self.info.capabilities
+
+    def need(self, ability: str, doing: str) -> None:
+        if not self.can(ability):
+            raise Invalid(f'plugin "{self.plugin_id}" does not support {doing}')
+
+
+class Remote:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._in_flight: dict[str, list[asyncio.Timeout]] = {}
+        self._failed_s: dict[tuple[str, str], float] = {}  # When each controller last failed.
+        self.timeout_s: float = CALL_TIMEOUT_S
+
+    async def ask(self, node_id: str, method: Method[Request, Reply], request: Request) -> Reply:
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._in_flight.setdefault(node_id, []).append(limit)
+                try:
+                    return await self._server.clients.call(node_id, method, request, self.timeout_s + SLACK_S)
+                finally:
+                    self._in_flight[node_id].remove(limit)
+                    if not self._in_flight[node_id]:
+                        del self._in_flight[node_id]
+        except TimeoutError:
+            raise Unavailable(f"node {node_id[:8]} fell silent") from None
+
+    def give_up_on(self, node_id: str) -> None:
+        """A machine without power closes no connection, and a call to it would hold up the volume's fence."""
+        for limit in self._in_flight.get(node_id, ()):
+            if not limit.expired():
+                limit.reschedule(0)
+
+    def controller(self, plugin_id: str, topologies: tuple[Topology, ...] = (), near: str = "") -> Controller:
+        """One that is up, preferring the volume's own topology, since some plugins see no further."""
+        view = self._server.store.snapshot
+        first = view.get(NODES, near)
+        if first and self._is_up(first, plugin_id) and (plugin_id, near) not in self._failed_s:
+            return Controller(plugin_id, near, first.csi_controllers[plugin_id])
+        nodes = [node for node in view.find(CONTROLLERS_BY_PLUGIN, plugin_id) if self._is_up(node, plugin_id)]
+        if not nodes:
+            raise Unavailable(f'plugin "{plugin_id}" has no healthy controller')
+        local = [
+            n for n in nodes if plugin_id not in n.csi_nodes or reaches(n.csi_nodes[plugin_id].topology, topologies)
+        ]
+        node = min(local or nodes, key=lambda each: self._failed_s.get((plugin_id, each.id), -1))
+        return Controller(plugin_id, node.id, node.csi_controllers[plugin_id])
+
+    def controllers_apart(self, plugin_id: str) -> list[Controller]:
+        """One for each topology in which controllers run."""
+        found: dict[Hashable, Controller] = {}
+        for node in self._server.store.snapshot.find(CONTROLLERS_BY_PLUGIN, plugin_id):
+            if self._is_up(node, plugin_id):
+                place = tuple(node.csi_nodes[plugin_id].topology.items()) if plugin_id in node.csi_nodes else ()
+                found.setdefault(place, Controller(plugin_id, node.id, node.csi_controllers[plugin_id]))
+        return list(found.values()) or [self.controller(plugin_id)]
+
+    def _is_up(self, node: Node, plugin_id: str) -> bool:
+        info = node.csi_controllers.get(plugin_id)
+        return info is not None and info.healthy and not node.silent and self._server.clients.connected(node.id)
+
+    async def call(self, controller: Controller, call: Call[Q, A], request: Q) -> A:
+        """Raises PluginError. The next call then goes to another controller, if there is one."""
+        order = ControllerCall(controller.plugin_id, call.name, request.SerializeToString(), self.timeout_s)
+        key = controller.plugin_id, controller.node_id
+        try:
+            reply = await self._plugin(controller.node_id, CALL_CONTROLLER, order)
+        except PluginError:
+            self._failed_s[key] = asyncio.get_running_loop().time()
+            raise
+        self._failed_s.pop(key, None)
+        return call.reply.FromString(reply)
+
+    async def call_node(self, order: NodeCall) -> None:
+        await self._plugin(order.link.node_id, CALL_NODE, order)
+
+    async def _plugin(self, node_id: str, method: Method[Request, Answer], order: Request) -> bytes:
+        try:
+            answer = await self.ask(node_id, method, order)
+        except SteppeError as error:
+            raise PluginError(Code.UNAVAILABLE, str(error)) from None
+        if answer.code:
+            raise PluginError(Code(answer.code), answer.text)
+        return answer.message

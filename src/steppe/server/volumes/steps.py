@@ -1,0 +1,299 @@
+"""What is next for a CSI volume. Pure: the state and the time in, changes and calls out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from steppe.model.alloc import Alloc, VolumeKind
+from steppe.model.node import Node, PluginInfo
+from steppe.model.record import replace
+from steppe.model.volume import (
+    FILE_SYSTEM,
+    MULTI_NODE_MODES,
+    Access,
+    CsiVolume,
+    Failure,
+    Use,
+    VolumeKey,
+    VolumeState,
+    can_share_csi,
+    offers,
+)
+from steppe.model.volume_attachment import MOVES, Attachment, Event, Mount, State, advance
+from steppe.server.volumes.hooks import request_of
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES, version_key
+from steppe.state.volume_rules import can_fence_now, csi_users, fence_sentence, is_silent, lease_fence_ns, uses_by
+from steppe.state.volumes import (
+    ATTACHMENTS,
+    ATTACHMENTS_BY_NODE,
+    ATTACHMENTS_BY_VOLUME,
+    CONTROLLERS_BY_PLUGIN,
+    CSI_VOLUMES,
+)
+
+
+class Action(StrEnum):
+    CREATE = "CreateVolume"
+    DELETE = "DeleteVolume"
+    EXPAND = "ControllerExpandVolume"
+    ATTACH = "ControllerPublishVolume"
+    DETACH = "ControllerUnpublishVolume"
+    STAGE = "NodeStageVolume"
+    PUBLISH = "NodePublishVolume"
+    NODE_EXPAND = "NodeExpandVolume"
+    UNPUBLISH = "NodeUnpublishVolume"
+    UNSTAGE = "NodeUnstageVolume"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A call. One without a `link` is about the volume as a whole."""
+
+    action: Action
+    link: Attachment | None = None
+    alloc_id: str = ""
+    not_before_ns: int = 0
+
+
+def next_change(view: View, key: VolumeKey, now_ns: int, connected: Callable[[str], bool]) -> Attachment | None:
+    """An attachment as it should now be stored, if one can move on without a call."""
+    volume, links = view.get(CSI_VOLUMES, key), view.find(ATTACHMENTS_BY_VOLUME, key)
+    if volume is not None:
+        # First, so that a volume that passes to another allocation on its node stays staged.
+        for alloc in unserved(view, volume, links):
+            if connected(alloc.node_id) and not isinstance(admitted := admit(view, volume, alloc), str):
+                return admitted
+    for link in links:
+        if (moved := _move(view, volume, link, now_ns)) != link:
+            return moved
+    return None
+
+
+def unserved(view: View, volume: CsiVolume, links: list[Attachment]) -> list[Alloc]:
+    """The allocations that want the volume and are on no attachment, oldest first."""
+    served = {mount.alloc_id for link in links if link.holds for mount in link.mounts}
+    wanting = (alloc for alloc in csi_users(view, volume.key) if alloc.live and alloc.id not in served)
+    return sorted(wanting, key=lambda alloc: alloc.create_index)
+
+
+def admit(view: View, volume: CsiVolume, alloc: Alloc) -> Attachment | str:
+    """The attachment with a mount for this allocation, or else what it waits for."""
+    node, name = view.get(NODES, alloc.node_id), f'volume "{volume.id}"'
+    if volume.state is not VolumeState.READY:
+        doing = "made" if volume.state is VolumeState.PENDING else "deleted"
+        return f"{name} is being {doing}" + (f"; {volume.failure}" if volume.failure else "")
+    if node is None or node.silent:
+        return f"{name} waits for the allocation's node"
+    use, here = _use(alloc, volume), view.get(ATTACHMENTS, (*volume.key, node.id))
+    for link in view.find(ATTACHMENTS_BY_VOLUME, volume.key):
+        others = [mount.use for mount in link.mounts] if link.node_id == node.id else link.uses
+        if link.holds and not all(can_share_csi(use, other) for other in others):
+            return held_sentence(view, link)
+    fresh = _describe_use(view, volume, alloc, node, use)
+    if here is None:
+        link_or_wait = _open(view, fresh, node)
+    else:
+        link_or_wait = here if _can_join(here, fresh, use) else held_sentence(view, here)
+    if isinstance(link_or_wait, str):
+        return link_or_wait
+    return replace(link_or_wait, mounts=(*link_or_wait.mounts, Mount(alloc.id, use, lease_ns=_lease_ns(view, alloc))))
+
+
+def held_sentence(view: View, link: Attachment) -> str:
+    if link.state is State.NEEDS_FENCE:
+        return fence_sentence(view, link)
+    users = "".join(f" for allocation {mount.alloc_id[:8]}" for mount in link.mounts[:1])
+    failure = last_failure(link)
+    text = f'volume "{link.volume_id}" is still {link.state} on node {link.node_name or link.node_id[:8]}{users}'
+    return f"{text}; {failure}" if failure else text
+
+
+def last_failure(link: Attachment) -> Failure | None:
+    return link.failure or next((mount.failure for mount in link.mounts if mount.failure), None)
+
+
+def _use(alloc: Alloc, volume: CsiVolume) -> Use:
+    return max(uses_by(alloc, VolumeKind.CSI, volume.id), key=lambda use: use.writes)
+
+
+def _describe_use(view: View, volume: CsiVolume, alloc: Alloc, node: Node, use: Use) -> Attachment:
+    label = next(b.label for b in alloc.volumes if b.kind is VolumeKind.CSI and b.volume_id == volume.id)
+    request = request_of(view, alloc, label)
+    attachment_mode = (request.attachment_mode if request else "") or FILE_SYSTEM
+    options, access_mode = request.mount_options if request else None, use.access_mode
+    if access_mode == Access.MULTI_NODE_READER and volume.capabilities:
+        # A node has one staging, which a writer may come to share. The reader's own mount is read-only.
+        wider = (Access.MULTI_NODE_MULTI_WRITER, Access.MULTI_NODE_SINGLE_WRITER)
+        access_mode = next((mode for mode in wider if offers(volume.capabilities, mode, attachment_mode)), access_mode)
+    return Attachment(
+        namespace=volume.namespace,
+        volume_id=volume.id,
+        node_id=node.id,
+        node_name=node.name,
+        plugin_id=volume.plugin_id,
+        external_id=volume.external_id,
+        access_mode=access_mode,
+        attachment_mode=attachment_mode,
+        fs_type=(options.fs_type if options else "") or volume.fs_type,
+        mount_flags=(options.mount_flags if options else ()) or volume.mount_flags,
+    )
+
+
+def _can_join(here: Attachment, wanted: Attachment, use: Use) -> bool:
+    if here.state not in (State.ATTACHING, State.STAGING, State.IN_USE):
+        return False
+    if here.attachment_mode != wanted.attachment_mode:
+        return False
+    if not here.mounts:  # With nobody in the way, changed options take effect.
+        return all(getattr(here, name) == getattr(wanted, name) for name in ("access_mode", "fs_type", "mount_flags"))
+    return here.access_mode in MULTI_NODE_MODES and (not use.writes or here.access_mode != Access.MULTI_NODE_READER)
+
+
+def _open(view: View, link: Attachment, node: Node) -> Attachment | str:
+    name, plugin = f'volume "{link.volume_id}"', node.csi_nodes.get(link.plugin_id)
+    if plugin is None or not plugin.healthy:
+        return f'{name} waits for plugin "{link.plugin_id}" on node {node.name}'
+    held = sum(each.holds and each.plugin_id == link.plugin_id for each in view.find(ATTACHMENTS_BY_NODE, node.id))
+    if 0 < plugin.max_volumes <= held:
+        return f"{name} waits for one of the {plugin.max_volumes} volumes on node {node.name} to be detached"
+    controller = node.csi_controllers.get(link.plugin_id) or any_controller(view, link.plugin_id)
+    if controller is None and plugin.requires_controller:
+        return f'{name} waits for a controller of plugin "{link.plugin_id}"'
+    by_controller = controller is not None and "PUBLISH_UNPUBLISH_VOLUME" in controller.capabilities
+    return replace(link, external_node_id=plugin.external_node_id, by_controller=by_controller)
+
+
+def any_controller(view: View, plugin_id: str) -> PluginInfo | None:
+    """For what it can do, which it has said even if it is not healthy now."""
+    nodes = view.find(CONTROLLERS_BY_PLUGIN, plugin_id)
+    return nodes[0].csi_controllers[plugin_id] if nodes else None
+
+
+def _lease_ns(view: View, alloc: Alloc) -> int:
+    job, node = view.get(JOB_VERSIONS, version_key(alloc.job)), view.get(NODES, alloc.node_id)
+    group = job.group(alloc.group) if job else None
+    if group is None or group.disconnect is None or node is None:
+        return 0
+    enforced = all(node.attributes.get(f"driver.{task.driver}.enforces_lease") == "true" for task in group.tasks)
+    return (group.disconnect.stop_on_client_after_ns or 0) if enforced else 0
+
+
+def _move(view: View, volume: CsiVolume | None, link: Attachment, now_ns: int) -> Attachment:
+    silent = is_silent(view, link.node_id)
+    match link.state:
+        case State.ATTACHING:
+            # The node has been told nothing, so these mounts need no undoing.
+            wanted = tuple(mount for mount in link.mounts if not silent and _is_live(view, mount))
+            link = replace(link, mounts=wanted)
+            if not wanted:
+                return advance(link, Event.UNWANTED)
+            return link if link.by_controller else advance(link, Event.ATTACHED)
+        case State.DETACHING | State.FENCING:
+            return link if link.by_controller else advance(link, Event.DETACHED)
+        case State.FENCED:
+            return link if view.get(NODES, link.node_id) else advance(link, Event.UNSTAGED)
+        case State.NEEDS_FENCE if not silent:
+            return restage(link, Event.NODE_BACK)
+        case State.NEEDS_FENCE:
+            return advance(link, Event.FENCE_ALLOWED) if volume and _may_fence(view, volume, link, now_ns) else link
+    if silent:
+        return advance(link, Event.NODE_SILENT)
+    if not link.mounts and (link.state, Event.UNWANTED) in MOVES:
+        return advance(link, Event.UNWANTED)
+    # An operator's word was about a node that has since come back.
+    return replace(link, released_by_operator=False, mounts=tuple(_with_lease(view, m) for m in link.mounts))
+
+
+def restage(link: Attachment, event: Event) -> Attachment:
+    """The node may have booted, so every call on it is made again."""
+    mounts = tuple(replace(mount, published=False, failure=None) for mount in link.mounts)
+    return advance(replace(link, mounts=mounts, released_by_operator=False), event)
+
+
+def _with_lease(view: View, mount: Mount) -> Mount:
+    """After an update in place, a task runs under the old lease or the new one. Only the weaker can be trusted."""
+    if not mount.lease_ns or (alloc := view.get(ALLOCS, mount.alloc_id)) is None:
+        return mount
+    lease_ns = _lease_ns(view, alloc)
+    return replace(mount, lease_ns=lease_ns and max(lease_ns, mount.lease_ns))
+
+
+def _is_live(view: View, mount: Mount) -> bool:
+    alloc = view.get(ALLOCS, mount.alloc_id)
+    return alloc is not None and alloc.live
+
+
+def _may_fence(view: View, volume: CsiVolume, link: Attachment, now_ns: int) -> bool:
+    lease_ns = lease_fence_ns(link, view.get(NODES, link.node_id))
+    if link.released_by_operator or (lease_ns is not None and now_ns >= lease_ns):
+        return True
+    if not can_fence_now(volume, link):
+        return False
+    if not any(_is_live(view, mount) for mount in link.mounts):
+        return True
+    # A disconnected allocation may come back, so it loses its disk only to one that needs it.
+    rivals = unserved(view, volume, view.find(ATTACHMENTS_BY_VOLUME, volume.key))
+    return any(not can_share_csi(_use(rival, volume), use) for rival in rivals for use in link.uses)
+
+
+def next_fence_ns(view: View, key: VolumeKey) -> int | None:
+    """When time alone will fence one of the volume's attachments."""
+    stranded = (link for link in view.find(ATTACHMENTS_BY_VOLUME, key) if link.state is State.NEEDS_FENCE)
+    return min(filter(None, (lease_fence_ns(link, view.get(NODES, link.node_id)) for link in stranded)), default=None)
+
+
+def due_steps(view: View, key: VolumeKey) -> Iterator[Step]:
+    """The calls that may be made now, in any order, once `next_change` has nothing."""
+    volume, links = view.get(CSI_VOLUMES, key), view.find(ATTACHMENTS_BY_VOLUME, key)
+    if volume is not None and (action := _volume_action(view, volume, links)) and _allows(volume.failure, action):
+        yield Step(action)
+    for link in links:
+        for step in _link_steps(view, volume, link):
+            mount = link.mount(step.alloc_id) if step.action is not Action.NODE_EXPAND else None
+            if _allows(mount.failure if mount else link.failure, step.action):
+                yield step
+
+
+def _allows(failure: Failure | None, action: Action) -> bool:
+    return failure is None or not failure.final or failure.call != action
+
+
+def _volume_action(view: View, volume: CsiVolume, links: list[Attachment]) -> Action | None:
+    if volume.state is VolumeState.PENDING:
+        return Action.CREATE
+    if volume.state is VolumeState.READY:
+        return Action.EXPAND if volume.expanding else None
+    if csi_users(view, volume.key) or any(link.holds for link in links):
+        return None
+    # A create that got no answer is repeated, to learn what there is to delete.
+    return Action.DELETE if volume.external_id else Action.CREATE
+
+
+def _link_steps(view: View, volume: CsiVolume | None, link: Attachment) -> Iterator[Step]:
+    match link.state:
+        case State.ATTACHING:
+            yield Step(Action.ATTACH, link)
+        case State.DETACHING | State.FENCING:
+            yield Step(Action.DETACH, link, not_before_ns=link.doubt_until_ns)
+        case State.UNSTAGING:
+            yield Step(Action.UNSTAGE, link)
+        case State.FENCED if not is_silent(view, link.node_id):
+            yield Step(Action.UNSTAGE, link)  # The node first unpublishes whatever it still has.
+        case State.STAGING | State.IN_USE if volume is not None:
+            yield from _mount_steps(view, volume, link)
+
+
+def _mount_steps(view: View, volume: CsiVolume, link: Attachment) -> Iterator[Step]:
+    users = [(mount, view.get(ALLOCS, mount.alloc_id)) for mount in link.mounts]
+    # Being told to stop is not enough. Of a lost allocation, the node itself checks that it has exited.
+    yield from (Step(Action.UNPUBLISH, link, mount.alloc_id) for mount, alloc in users if not alloc or alloc.ended)
+    live = [mount for mount, alloc in users if alloc and alloc.live]
+    if link.state is State.STAGING:
+        if live:
+            yield Step(Action.STAGE, link)
+        return
+    yield from (Step(Action.PUBLISH, link, mount.alloc_id) for mount in live if not mount.published)
+    writer = next((mount for mount in live if mount.published and mount.use.writes), None)
+    if writer is not None and link.expanded_bytes < volume.node_expand_bytes:
+        yield Step(Action.NODE_EXPAND, link, writer.alloc_id)
