@@ -13,11 +13,11 @@ from steppe.hcl.source import HclError, Source, Span, quoted, read_source
 
 Node: TypeAlias = "str | int | float | bool | list[Node] | Object | None"
 
-_BLANK = re.compile(r"(?:\s++|(?:#|//)[^\n]*+|/\*(?s:.*?)\*/)*+")
+_BLANK = re.compile(r"(?>(?:\s++|(?:#|//)[^\n]*+|/\*(?s:.*?)\*/)*)")
 _WORD = re.compile(r"[^\W\d][\w.-]*+")
 _NUMBER = re.compile(r"-?(?:0[xX][0-9a-fA-F]++|(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)(?![\w.])")
 _HEREDOC = re.compile(r"<<(-?)(\w++)\r?\n")
-_JSON_STRING = re.compile(r'"(?:[^"\\\n]++|\\.)*+"')
+_JSON_STRING = re.compile(r'"(?>(?:[^"\\\n]++|\\.)*)"')
 _STRING_PIECE = re.compile(r'[^"\\$\n]++|\$\{?|\\(?:x[0-9a-fA-F]{2}|[0-7]{3}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)')
 _BRACE = re.compile(r"[{}]")
 _ESCAPES = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True))

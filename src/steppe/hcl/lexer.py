@@ -16,8 +16,8 @@ _CODE = re.compile(
       (?P<name>{_NAME})
     | (?P<newline>\r?\n)
     | (?P<open_quote>")
-    | (?P<number>[0-9]++(?:\.[0-9]++)*+(?:\.?[eE][+-]?[0-9]++)?)
-    | (?P<comment>(?:\#|//)(?:[^\r\n]++|\r(?!\n))*+|/\*(?s:.*?)\*/)
+    | (?P<number>[0-9]++(?>(?:\.[0-9]++)*)(?:\.?[eE][+-]?[0-9]++)?)
+    | (?P<comment>(?:\#|//)(?>(?:[^\r\n]++|\r(?!\n))*)|/\*(?s:.*?)\*/)
     | (?P<open_heredoc><<-?{_NAME}\r?\n)
     | (?P<punctuation>==|!=|<=|>=|&&|\|\||=>|\.\.\.|~\}}|/(?!\*)|<(?!<)|[-+*%>=!?:.,()\[\]{{}}])
     | (?P<end>\Z)
@@ -26,8 +26,9 @@ _CODE = re.compile(
     re.VERBOSE,
 )
 _SIGNS = r"\$\$\{|%%\{|[$%](?!\{)"
-_QUOTED_TEXT = re.compile(rf'(?:[^"\\$%\r\n]++|\\[^\r\n]|{_SIGNS})++')
-_LINE_TEXT = re.compile(rf"(?:[^$%\n]++|{_SIGNS})*+\n?")
+# Atomic groups, because a possessive repeat of a group matches wrongly before Python 3.11.5.
+_QUOTED_TEXT = re.compile(rf'(?>(?:[^"\\$%\r\n]++|\\[^\r\n]|{_SIGNS})+)')
+_LINE_TEXT = re.compile(rf"(?>(?:[^$%\n]++|{_SIGNS})*)\n?")
 _SEQUENCE_START = re.compile(r"[$%]\{~?")
 _STRAY_ADVICE = {
     "'": "Strings take double quotes.",

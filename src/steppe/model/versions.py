@@ -8,8 +8,8 @@ from steppe.errors import Invalid
 
 MAX_VERSION_LENGTH: Final = 256
 
-_WORDS: Final = r"[0-9A-Za-z~-]++(?:\.[0-9A-Za-z~-]++)*+"
-_VERSION: Final = re.compile(rf"v?(?P<numbers>[0-9]++(?:\.[0-9]++)*+)(?P<suffix>{_WORDS})?(?:\+{_WORDS})?")
+_WORDS: Final = r"[0-9A-Za-z~-]++(?>(?:\.[0-9A-Za-z~-]++)*)"
+_VERSION: Final = re.compile(rf"v?(?P<numbers>[0-9]++(?>(?:\.[0-9]++)*))(?P<suffix>{_WORDS})?(?:\+{_WORDS})?")
 _OPERATORS: Final = (">=", "<=", "!=", "~>", ">", "<", "=")
 _ACCEPTED_ORDERS: Final = {"=": (0,), "!=": (-1, 1), ">": (1,), "<": (-1,), ">=": (0, 1), "<=": (-1, 0)}
 

@@ -12,7 +12,8 @@ MAX_DEPTH: Final = 32
 MAX_STEPS: Final = 100_000  # Items that `any` and `all` may visit in one record.
 
 _TOKEN: Final = re.compile(
-    r"""\s*+( "(?:[^"\\]|\\.)*+" | `[^`]*+` | [=!]= | [(){},\[\]] | -?\.?[\w/]++(?:\.[\w/]++)*+ )""", re.VERBOSE | re.S
+    r"""\s*+( "(?>(?:[^"\\]|\\.)*)" | `[^`]*+` | [=!]= | [(){},\[\]] | -?\.?[\w/]++(?>(?:\.[\w/]++)*) )""",
+    re.VERBOSE | re.S,
 )
 _ESCAPE: Final = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)", re.S)
 _ESCAPES: Final = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True))

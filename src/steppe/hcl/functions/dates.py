@@ -11,7 +11,7 @@ from steppe.hcl.values import Value, to_string
 
 FUNCTIONS = Library()
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
-_FORMAT_PIECE = re.compile(r"''|'(?:[^']|'')*+'?|([A-Za-z])\1*")
+_FORMAT_PIECE = re.compile(r"''|'(?>(?:[^']|'')*)'?|([A-Za-z])\1*")
 _MONTHS = "January February March April May June July August September October November December"
 _WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
