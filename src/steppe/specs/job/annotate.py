@@ -27,8 +27,8 @@ _RESTARTING_SETTINGS: Final = frozenset({("LogConfig", "Disabled"), ("RestartPol
 def annotate(diff: Document, desired_updates: Mapping[str, Mapping[str, int]]) -> None:
     """Changes `diff` in place. `desired_updates` holds each group's DesiredUpdates, as in Nomad's JSON."""
     for group in diff["TaskGroups"] or ():
-        counts = desired_updates.get(group["Name"], {})
-        group["Updates"] = {label: counts[key] for key, label in _UPDATE_NAMES.items() if counts.get(key)} or None
+        if (counts := desired_updates.get(group["Name"])) is not None:
+            group["Updates"] = {label: counts[key] for key, label in _UPDATE_NAMES.items() if counts.get(key)}
         for field in group["Fields"] or ():
             if field["Name"] == "Count" and (growth := int(field["New"] or 0) - int(field["Old"] or 0)):
                 field["Annotations"] = ["forces create" if growth > 0 else "forces destroy"]

@@ -199,6 +199,8 @@ def _strings(name: str, old: list[str] | None, new: list[str] | None, contextual
 
 
 def _blocks(listed: _Listed, old: list[Document], new: list[Document], contextual: bool) -> Iterator[Document]:
+    if listed.name.endswith(" Port"):
+        old, new = (sorted(ports, key=lambda port: port.get("Label", "")) for ports in (old, new))
     added = [block for block in new if block not in old]
     for before in (block for block in old if block not in new):
         after = next((block for block in added if listed.key and block[listed.key] == before[listed.key]), None)
