@@ -109,6 +109,13 @@ def test_dynamic_ports_avoid_static_and_reserved_ones():
     assert sorted(port.value for port in world.live()[0].ports) == [20_000, 20_002, 20_003]
 
 
+def test_reserving_what_is_in_use_does_not_close_the_node():
+    world = World(node("a"))
+    world.run(job(group(cores=1, networks=ports(80)), name="first"))
+    world.change_node("a", reserved=Reserved(cores=(0,), ports=(80,)))
+    assert len(world.run(job(group(cores=1, networks=ports(81)))).placements) == 1
+
+
 def test_a_port_is_taken_on_each_address_of_its_host_network():
     addresses = Address("10.0.0.1"), Address("10.1.0.1", "wan"), Address("10.1.0.2", "wan")
     world = World(node("a", addresses=addresses, meta={"net": "wan"}))

@@ -2,9 +2,9 @@
 
 import random
 
-import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from steppe.model.alloc import ClientStatus
 from steppe.model.cluster import Algorithm
@@ -14,9 +14,10 @@ from steppe.model.job.resources import EphemeralDisk
 from steppe.model.node import DriverInfo, Reserved
 from steppe.model.record import HOUR_NS, replace
 from steppe.scheduler.fleet import Fleet
+from steppe.scheduler.placer import Placer
 from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, JOBS, NODES
 from tests.scheduler.oracle import Oracle
-from tests.scheduler.world import World, group, job, node, ports
+from tests.scheduler.world import World, group, job, node, ports, task
 
 CONSTRAINTS = [
     Constraint("${meta.rack}", "r1", "!="),
@@ -134,7 +135,7 @@ def disturb(world, rng):
             world.write(lambda tx: tx.delete(NODES, one.id))
         case 2:
             other = random_node(rng, rng.choice((one.name, f"n{rng.randrange(30)}")))
-            world.put(NODES, replace(other, id=one.id, resources=one.resources, reserved=one.reserved))
+            world.put(NODES, replace(other, id=one.id))
         case 3:
             world.report(some(rng, world.live(name), 0.4), rng.choice((ClientStatus.FAILED, ClientStatus.RUNNING)))
             world.now_ns += HOUR_NS
@@ -143,7 +144,7 @@ def disturb(world, rng):
 
 
 def decisions(plan):
-    return [msgspec.structs.replace(placed.alloc, id="") for placed in plan.placements], plan.failures, plan.counts
+    return [replace(placed.alloc, id="") for placed in plan.placements], plan.failures, plan.counts
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -159,4 +160,24 @@ def test_advancing_equals_rebuilding(seed):
         assert world.fleet.nodes == fresh.nodes
         assert np.array_equal(world.fleet.free, fresh.free)
         assert (world.fleet.usage.ports, world.fleet.usage.cores) == (fresh.usage.ports, fresh.usage.cores)
-        assert bool(world.why("probe")) and +world.fleet.priorities == fresh.priorities
+        assert world.why("probe")
+        assert +world.fleet.priorities == fresh.priorities
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_placing_in_waves_equals_placing_one_by_one(seed, monkeypatch):
+    rng = random.Random(seed)
+    world = World(*(random_node(rng, f"n{n}") for n in range(300)), algorithm=rng.choice(list(Algorithm)))
+    waves, place_wave = [], Placer.place_wave
+    for step, kind in enumerate(("service", "batch", "system", "service")):
+        plain = replace(random_group(rng, "g"), count=rng.choice((40, 400)), spreads=(), constraints=())
+        world.submit(job(replace(plain, tasks=(task(cpu=rng.choice((100, 900))),)), name=f"j{step}", type=kind))
+        monkeypatch.setattr(Placer, "place_wave", lambda *_: [])
+        slow = world.plan(f"j{step}")
+        monkeypatch.setattr(Placer, "place_wave", lambda *call: waves.append(place_wave(*call)) or waves[-1])
+        fast = world.evaluate(f"j{step}")
+        assert (fast.failures, fast.counts) == (slow.failures, slow.counts)
+        for one, other in zip(fast.placements, slow.placements, strict=True):
+            assert replace(one.alloc, id="", scores=()) == replace(other.alloc, id="", scores=())
+            assert astuple(one.alloc.scores[0]) == pytest.approx(astuple(other.alloc.scores[0]))
+    assert max(map(len, waves)) > 10

@@ -230,3 +230,13 @@ def test_a_system_job_runs_only_where_its_volume_is():
     world.put(NODES, node("b"))
     plan = world.run(job(group(volumes={"data": host()}), type="system"))
     assert (world.places(), plan.failures, plan.counts["g"].place) == (["a"], {}, 1)
+
+
+def test_a_system_job_has_the_sticky_volume_of_each_node():
+    world = with_data("a", "b")
+    for cpu in (100, 200):
+        world.run(job(group(cpu=cpu, volumes={"data": host(sticky=True)}), type="system"))
+        assert [(a.resources.cpu_mhz, a.volumes[0].volume_id) for a in world.live()] == [
+            (cpu, "data-a"),
+            (cpu, "data-b"),
+        ]

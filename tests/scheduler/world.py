@@ -149,7 +149,7 @@ def commit(tx, plan):
             save_allocs(tx, [stop_alloc(tx.need(ALLOCS, placement.replaces.alloc_id), "replaced")])
         save_allocs(tx, [replace(tx.need(ALLOCS, victim), desired=Desired.EVICT) for victim in alloc.preempted])
         assert volume_conflict(tx, alloc) is None
-        bind_volumes(tx, job_of(tx, alloc.job), add_allocs(tx, [(alloc, placement.role)]))
         there = [other for other in tx.find(ALLOCS_BY_NODE, alloc.node_id) if other.live]
-        assert misfit(tx.need(NODES, alloc.node_id), there) is None
+        assert misfit(tx.need(NODES, alloc.node_id), [*there, alloc]) is None
+        bind_volumes(tx, job_of(tx, alloc.job), add_allocs(tx, [(alloc, placement.role)]))
     tx.delete(SLOTS, *(key for key in plan.forgets if not tx.need(SLOTS, key).alloc_ids))

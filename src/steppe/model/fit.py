@@ -20,17 +20,22 @@ def is_reserved(node: Node, ip: str, port: int) -> bool:
     """Whether the operator keeps this port back from jobs."""
     if port in node.reserved.ports:
         return True
-    for address in node.resources.addresses:  # noqa: SIM110 (a loop is three times as fast, and every port comes here)
+    for address in node.resources.addresses:  # noqa: SIM110 (every port comes here, and a loop is faster)
         if port in address.reserved_ports and address.ip == ip:
             return True
     return False
 
 
 def misfit(node: Node, allocs: Iterable[Alloc]) -> str | None:
-    """The first dimension in which `allocs` together are too much for `node`, or None if they fit."""
+    """The first dimension in which `allocs` together are too much for `node`, or None if they fit.
+
+    One that is stored already may keep a port or a core that the operator has reserved since. Otherwise it would
+    close the node to everything else.
+    """
     cpu, memory, disk = capacity(node)
     ports: list[tuple[str, int]] = []
     cores: list[int] = []
+    port_refused = core_refused = False
     for alloc in allocs:
         used = alloc.resources
         cpu -= used.cpu_mhz
@@ -39,19 +44,14 @@ def misfit(node: Node, allocs: Iterable[Alloc]) -> str | None:
         for port in alloc.ports:
             if not port.ignore_collision:
                 ports.append((port.host_ip, port.value))
+                port_refused |= not alloc.create_index and is_reserved(node, port.host_ip, port.value)
         for held in alloc.cores:
             cores += held.ids
-    for dimension, left in (("cpu", cpu), ("memory", memory), ("disk", disk)):
-        if left < 0:
-            return dimension
-    if cores and (len(set(cores)) < len(cores) or not set(cores) <= reservable_cores(node)):
+            core_refused |= not alloc.create_index and not reservable_cores(node).issuperset(held.ids)
+    if cpu < 0 or memory < 0 or disk < 0:
+        return "cpu" if cpu < 0 else "memory" if memory < 0 else "disk"
+    if cores and (core_refused or len(set(cores)) < len(cores)):
         return "cores"
-    if ports and (len(set(ports)) < len(ports) or _any_reserved(node, ports)):
+    if ports and (port_refused or len(set(ports)) < len(ports)):
         return "network: port collision"
     return None
-
-
-def _any_reserved(node: Node, ports: list[tuple[str, int]]) -> bool:
-    if not node.reserved.ports and not any(address.reserved_ports for address in node.resources.addresses):
-        return False
-    return any(is_reserved(node, ip, port) for ip, port in ports)

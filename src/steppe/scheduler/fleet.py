@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import Final
 
@@ -24,7 +25,7 @@ from steppe.scheduler.rules import (
     pool_rule,
     resolve,
 )
-from steppe.scheduler.usage import Usage
+from steppe.scheduler.usage import NOTHING, Usage
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES
 from steppe.state.transaction import Commit
@@ -89,13 +90,12 @@ class Fleet:
     def settle(self) -> None:
         if self._changed_nodes:
             self._follow_nodes()
-        if self._changed_loads:
-            known = [node_id for node_id in self._changed_loads if node_id in self.row_of]
-            rows = [self.row_of[node_id] for node_id in known]
-            used = [self.usage.amounts.get(node_id, (0, 0, 0, 0)) for node_id in known]
-            if rows:
-                self.free[:, rows] = self.capacity.take(rows, axis=1) - np.array(used).T
-            self._changed_loads.clear()
+        amounts, changed = self.usage.amounts, self._changed_loads
+        if rows := [self.row_of[node_id] for node_id in changed if node_id in self.row_of]:
+            used = chain.from_iterable([amounts.get(self.nodes[row].id, NOTHING) for row in rows])
+            at = np.array(rows)
+            self.free[:, at] = self.capacity.take(at, axis=1) - np.fromiter(used, float).reshape(len(rows), -1).T
+        changed.clear()
 
     def column(self, subject: Hashable, read: Reader = resolve) -> Coded:
         key = read, subject
@@ -117,11 +117,12 @@ class Fleet:
 
     def classes(self, rows: Mask) -> tuple[tuple[str, int], ...]:
         """How many of these rows are in each node class."""
-        return tuple(pair for pair in pairs(self.column(NODE_CLASS).tally(rows)) if pair[0])
+        column = self.column(NODE_CLASS)
+        return tuple(pair for pair in pairs(column.tally(rows)) if pair[0]) if any(column.values) else ()
 
     def _select(self, pool: str, datacenters: tuple[str, ...], rules: tuple[Rule, ...]) -> Selection:
-        in_pool = self.mask(pool_rule(pool))
-        left = ready = in_pool & self.mask(datacenter_rule(datacenters)) & self.mask(SCHEDULABLE)
+        in_reach = self.mask(pool_rule(pool)) & self.mask(datacenter_rule(datacenters))
+        left = ready = in_reach & self.mask(SCHEDULABLE)
         size = evaluated = int(np.count_nonzero(ready))
         removed = Counter[str]()
         for rule in rules:
@@ -130,7 +131,7 @@ class Fleet:
             removed[rule.reason] += before - size
         metrics = Metrics(
             node_pool=pool,
-            nodes_in_pool=int(np.count_nonzero(in_pool & self.mask(datacenter_rule(datacenters)))),
+            nodes_in_pool=int(np.count_nonzero(in_reach)),
             nodes_evaluated=evaluated,
             nodes_filtered=evaluated - size,
             nodes_available=pairs(self.column(DATACENTER).tally(ready)),

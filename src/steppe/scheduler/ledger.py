@@ -1,6 +1,7 @@
 """The fleet as it will be once the plan so far has committed. The fleet itself is only read."""
 
 from collections import defaultdict
+from itertools import chain
 from zlib import crc32
 
 import numpy as np
@@ -8,11 +9,11 @@ import numpy as np
 from steppe.model.alloc import Alloc, Cores, JobKey, Port
 from steppe.model.fit import is_reserved, reservable_cores
 from steppe.model.node import DEFAULT_HOST_NETWORK, Node
-from steppe.scheduler.columns import Floats
+from steppe.scheduler.columns import Floats, Ints
 from steppe.scheduler.context import Context
 from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.rules import resolve
-from steppe.scheduler.usage import Usage
+from steppe.scheduler.usage import NOTHING, Usage
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, SLOTS_BY_JOB
 
@@ -62,6 +63,11 @@ class Ledger:
         if more is None:
             return cpu, memory, disk, cores
         return cpu - more[0], memory - more[1], disk - more[2], cores - more[3]
+
+    def free_rows(self, rows: Ints) -> Floats:
+        nodes, amounts = self.fleet.nodes, self._change.amounts
+        more = chain.from_iterable([amounts.get(nodes[row].id, NOTHING) for row in rows.tolist()])
+        return self.fleet.free[:, rows] - np.fromiter(more, np.float64).reshape(-1, len(NOTHING)).T
 
     def free_columns(self) -> Floats:
         """May be the fleet's own: do not change it."""

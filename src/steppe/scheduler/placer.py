@@ -1,11 +1,12 @@
 """Places the allocations of one group of one job version."""
 
 from collections.abc import Callable, Generator, Hashable
+from itertools import takewhile
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from steppe.model.alloc import Alloc, Cores, Port, VolumeBinding
+from steppe.model.alloc import Alloc, Cores, Port, Resources, VolumeBinding
 from steppe.model.metrics import Metrics, NodeScore
 from steppe.model.plan import Placement
 from steppe.model.record import replace
@@ -13,13 +14,14 @@ from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.context import Context
 from steppe.scheduler.intent import Ask
 from steppe.scheduler.ledger import Ledger
-from steppe.scheduler.preemption import Preemptor
+from steppe.scheduler.preemption import Preemptor, can_preempt
 from steppe.scheduler.ranking import Ranking
 from steppe.scheduler.refusals import metrics_of_success
 from steppe.scheduler.volumes.needs import Needs, Volumes
 from steppe.state.tables import ALLOCS
 from steppe.state.volume_rules import Obstacle
 
+SHORTEST_WAVE: Final = 16
 _RUNNERS_UP: Final = 4
 _REFUSALS_PER_TURN: Final = 100
 
@@ -55,15 +57,17 @@ class Placer:
         self._homing = group.ephemeral_disk.sticky or group.ephemeral_disk.migrate
         self._homing |= any(request.sticky for request in group.volumes.values())
         self._metrics: Metrics = metrics_of_success(self._fleet, context, self.ranking)
-        self._preemptor = Preemptor(ledger, context, self.ranking) if context.may_preempt else None
+        self._preemptor = Preemptor(ledger, context, self.ranking) if can_preempt(self._fleet, context) else None
         self._reach: Floats | None = None  # The barrier of `needs`, with the nodes that it has refused since.
         self._reach_key: Hashable = None
         self._replaced: Alloc | None = None
+        self._failed_wish: Hashable = None
 
     def place(self, ask: Ask) -> Generator[None, None, Placement | None]:
         """After a failure the ask stays at hand, so that it can be looked into, until `give_up`."""
         self._begin(ask)
-        if self.needs is not None and self.needs.obstacle is not None:
+        wish = ask.node_id, ask.replaces, None if self.needs is None else self.needs.key
+        if wish == self._failed_wish or (self.needs is not None and self.needs.obstacle is not None):
             return None
         seat, refusals = self._seat_at_home(ask), 0
         while seat is None and not self._per_node and self.context.selection.size:
@@ -77,7 +81,30 @@ class Placer:
         if seat is not None:
             scores = (self.ranking.score(seat.row),)
             return self._take(ask, seat, scores + self._runners_up(ask, seat) if self._with_runners_up else scores)
+        self._failed_wish = wish  # Until something is placed.
         return (yield from self._preempt(ask))
+
+    def place_wave(self, asks: list[Ask]) -> list[Placement]:
+        """Places the first asks as `place` would, for as long as that can be done with one look at the columns."""
+        context, ranking, nodes = self.context, self.ranking, self._fleet.nodes
+        if context.group.volumes or context.cores or self._homing or not ranking.is_local or not nodes:
+            return []
+        asks = list(takewhile(lambda ask: ask.replaces is None and not ask.penalised, asks))
+        if len(asks) < SHORTEST_WAVE:
+            return []
+        if self._per_node:
+            rows = ranking.open_rows([self._fleet.row_of[ask.node_id] for ask in asks])
+        else:
+            rows = ranking.wave(len(asks))
+        placements = []
+        for ask, row, score in zip(asks, rows, ranking.scores(rows), strict=False):
+            ports = self.ledger.choose_ports(context, nodes[row], ask.index) if context.ports else ()
+            if isinstance(ports, str):
+                break
+            placements.append(self._enter(ask, row, context.resources, ports, (), (), (score,), ()))
+        if placements:
+            ranking.count_wave(rows[: len(placements)])
+        return placements
 
     def give_up(self) -> None:
         """The allocation that a failed ask was to replace stays."""
@@ -123,6 +150,7 @@ class Placer:
         volumes = () if self.needs is None else self.needs.bind(node)
         if isinstance(volumes, Obstacle):
             if self._reach is not None:
+                self._reach = self._reach.copy()
                 self._reach[row] = OUT
             return None
         ports = self.ledger.choose_ports(context, node, ask.index) if context.ports else ()
@@ -145,7 +173,7 @@ class Placer:
         return tuple(scores)
 
     def _preempt(self, ask: Ask) -> Generator[None, None, Placement | None]:
-        if self._preemptor is None or not self._preemptor.has_prey:
+        if self._preemptor is None:
             return None
         if self._per_node:
             row = self._fleet.row_of[ask.node_id]
@@ -172,31 +200,50 @@ class Placer:
         return None
 
     def _take(self, ask: Ask, seat: Seat, scores: tuple[NodeScore, ...], victims: tuple[str, ...] = ()) -> Placement:
-        context, row, node = self.context, seat.row, self._fleet.nodes[seat.row]
+        row, resources = seat.row, self.context.resources
+        if seat.cores:
+            resources = replace(resources, cpu_mhz=self.ranking.cpu_on(row))
+        volumes = () if self.needs is None else self.needs.take(self._fleet.nodes[row], seat.volumes)
+        placement = self._enter(ask, row, resources, seat.ports, seat.cores, volumes, scores, victims)
+        self.ranking.count(placement.alloc, row, 1)
+        return placement
+
+    def _enter(
+        self,
+        ask: Ask,
+        row: int,
+        resources: Resources,
+        ports: tuple[Port, ...],
+        cores: tuple[Cores, ...],
+        volumes: tuple[VolumeBinding, ...],
+        scores: tuple[NodeScore, ...],
+        victims: tuple[str, ...],
+    ) -> Placement:
+        """Makes the allocation, and enters it in the ledger. Fields go by position, which is twice as fast."""
         alloc = Alloc(
-            id=self._new_id(),
-            job=context.ref,
-            group=ask.group,
-            index=ask.index,
-            node_id=node.id,
-            eval_id=self._eval_id,
-            resources=replace(context.resources, cpu_mhz=self.ranking.cpu_on(row)) if seat.cores else context.resources,
-            per_node=self._per_node,
-            ports=seat.ports,
-            cores=seat.cores,
-            volumes=() if self.needs is None else self.needs.take(node, seat.volumes),
-            metrics=self._metrics,
-            scores=scores,
-            deployment_id=ask.deployment_id,
-            canary=ask.canary,
-            previous_id=ask.previous_id,
-            reschedules=ask.reschedules,
-            preempted=victims,
-            create_time_ns=self._now_ns,
-            modify_time_ns=self._now_ns,
+            self._new_id(),
+            self.context.ref,
+            ask.group,
+            ask.index,
+            self._fleet.nodes[row].id,
+            self._eval_id,
+            resources,
+            self._per_node,
+            ports,
+            cores,
+            volumes,
+            self._metrics,
+            scores,
+            ask.deployment_id,
+            ask.canary,
+            ask.previous_id,
+            ask.reschedules,
+            victims,
+            self._now_ns,
+            self._now_ns,
         )
         self.ledger.take(alloc)
-        self.ranking.count(alloc, row, 1)
+        self._failed_wish = None
         if self._preemptor is not None:
             self._preemptor.forget(row)
         return Placement(alloc, ask.role, ask.replaces)

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 from steppe.model.alloc import Alloc, JobRef
 from steppe.scheduler.context import Context
+from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.ranking import Ranking
 from steppe.scheduler.usage import amounts_of
@@ -35,11 +36,16 @@ class Eviction(NamedTuple):
         return 1 / (1 + exp(min(0.0048 * (self.burden - 2048), 700)))
 
 
+def can_preempt(fleet: Fleet, context: Context) -> bool:
+    """Whether the group may evict, and some job is low enough."""
+    highest = context.job.priority - PRIORITY_GAP
+    return context.may_preempt and any(jobs and priority <= highest for priority, jobs in fleet.priorities.items())
+
+
 class Preemptor:
     def __init__(self, ledger: Ledger, context: Context, ranking: Ranking) -> None:
         self._ledger, self._context, self._ranking = ledger, context, ranking
         self._highest = context.job.priority - PRIORITY_GAP
-        self.has_prey = any(count and priority <= self._highest for priority, count in ledger.fleet.priorities.items())
         self._priorities: dict[tuple[JobRef, str], int | None] = {}
         self._found: dict[int, Eviction | None] = {}
 
@@ -53,6 +59,8 @@ class Preemptor:
             self._found[row] = self._on_node(row, index)
             if not count % _NODES_PER_TURN:
                 yield
+        if len(rows) > _NODES_PER_TURN:
+            yield
         return sorted(eviction for row in rows if (eviction := self._found[row]) is not None)
 
     def _on_node(self, row: int, index: int) -> Eviction | None:

@@ -1,7 +1,9 @@
 """Every node's score for the next allocation of one group. A placement rescores only its own row."""
 
 from collections import Counter
+from itertools import repeat
 from math import exp
+from typing import Final, TypeVar
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from steppe.model.alloc import Alloc, ClientStatus, JobRef
 from steppe.model.cluster import Algorithm
 from steppe.model.job.changes import needs_restart
 from steppe.model.metrics import NodeScore
-from steppe.scheduler.columns import OUT, Floats, Mask
+from steppe.scheduler.columns import OUT, Floats, Ints, Mask
 from steppe.scheduler.context import Context
 from steppe.scheduler.distinct import Distinct, limits_of
 from steppe.scheduler.ledger import Ledger
@@ -17,6 +19,16 @@ from steppe.scheduler.rules import match_rule
 from steppe.scheduler.spread import Spreads
 from steppe.scheduler.usage import CORES, CPU, DISK, MEMORY
 from steppe.state.tables import JOB_VERSIONS, version_key
+
+_LOWEST: Final = float(np.finfo(np.float64).min)
+_COARSE: Final = 2.0**20
+
+N = TypeVar("N", float, Floats)
+
+
+def _fit(slack: N, packs: bool) -> N:
+    """Passing through a large number drops the last bits, where NumPy's exp and Python's differ: ties stay ties."""
+    return ((_COARSE + 20 - slack if packs else _COARSE - 2 + slack) - _COARSE) * (1 / 18)
 
 
 class Ranking:
@@ -41,8 +53,47 @@ class Ranking:
         self.refused: dict[int, str] = {}  # Rows that have the amounts but not the ports or cores, and why.
         self._score_all()
 
+    @property
+    def is_local(self) -> bool:
+        """Whether a placement changes the rank of its own node only."""
+        return self._spreads is None and not self.limits and not self.penalised
+
+    def wave(self, most: int) -> list[int]:
+        """The rows of the next placements, for as long as each goes to another node. Only if `is_local`."""
+        ranks = self._mean
+        most = min(most, len(ranks))
+        floor = max(np.partition(ranks, -most).item(-most), _LOWEST)
+        rows = np.flatnonzero(ranks >= floor)
+        rows = rows[np.argsort(-ranks[rows], kind="stable")[:most]]
+        # It ends where a node that has had its turn would be as good as the next one that has not.
+        rivals = np.maximum.accumulate(self._score_rows(rows, ahead=1)[1])
+        ends = np.flatnonzero(rivals[:-1] >= ranks[rows[1:]])
+        wave: list[int] = rows[: ends.item(0) + 1 if ends.size else most].tolist()
+        return wave
+
+    def open_rows(self, rows: list[int]) -> list[int]:
+        """The rows before the first that is ruled out."""
+        closed = np.flatnonzero(self._mean[rows] == OUT)
+        return rows[: closed.item(0)] if closed.size else rows
+
+    def scores(self, rows: list[int]) -> list[NodeScore]:
+        """As `score`, for a wave."""
+        nodes, count = self._fleet.nodes, self._count
+        ids = [nodes[row].id for row in rows]
+        crowding = [-(siblings + 1) / count if siblings else None for siblings in map(self._siblings.get, rows)]
+        liking = repeat(None) if self._affinity is None else [term or None for term in self._affinity[rows].tolist()]
+        finals, fits = self._mean[rows].tolist(), self._fit[rows].tolist()
+        return list(map(NodeScore, ids, finals, fits, crowding, repeat(None), liking))
+
+    def count_wave(self, rows: list[int]) -> None:
+        """As `count`, for one new allocation on each of these rows."""
+        if not self._context.job.is_system:
+            self._siblings.update({row: self._siblings.get(row, 0) + 1 for row in rows})
+            self._fit[rows], self._mean[rows] = self._score_rows(np.array(rows, np.intp), ahead=0)
+
     def ranks(self) -> Floats:
         """By row, higher is better, and OUT where the group cannot go. It may be shared: do not change it."""
+        ranks: Floats
         if self._spreads is None:
             ranks = self._mean
         else:
@@ -101,7 +152,7 @@ class Ranking:
             return
         slope = self._fleet.slope
         slack = exp(cpu * slope.item(CPU, row)) + exp(memory * slope.item(MEMORY, row))
-        self._fit[row] = total = (20 - slack) / 18 if self._packs else (slack - 2) / 18
+        self._fit[row] = total = _fit(slack, self._packs)
         terms = 1
         if siblings := self._siblings.get(row):
             total, terms = total - (siblings + 1) / self._count, 2
@@ -132,12 +183,27 @@ class Ranking:
                 total, terms = total + term, terms + 1
         return NodeScore(self._fleet.nodes[row].id, total / terms, fit, *others)
 
+    def _fit_of(self, free: Floats, slope: Floats, cpu: Floats | int) -> Floats:
+        slack: Floats = np.exp((free[CPU] - cpu) * slope[CPU])
+        slack += np.exp((free[MEMORY] - self._context.resources.memory_mb) * slope[MEMORY])
+        return _fit(slack, self._packs)
+
+    def _score_rows(self, rows: Ints, ahead: int) -> tuple[Floats, Floats]:
+        """The fit and rank of rows that the selection allows, once each has `ahead` more. For groups without cores."""
+        wanted = self._context.resources
+        amounts = np.array([[wanted.cpu_mhz], [wanted.memory_mb], [wanted.disk_mb]])
+        free = self._ledger.free_rows(rows)[:CORES] - ahead * amounts
+        fit = self._fit_of(free, self._fleet.slope[:, rows], wanted.cpu_mhz)
+        siblings = np.array([self._siblings.get(row, 0) + ahead for row in rows.tolist()])
+        total, terms = fit - (siblings + 1) / self._count, 2
+        if self._affinity is not None:
+            total, terms = total + self._affinity[rows], terms + (self._affinity[rows] != 0)
+        return fit, np.where((free >= amounts).all(axis=0), total / terms, OUT)
+
     def _score_all(self) -> None:
         """What `rescore` does, for all rows at once."""
-        free, slope = self._ledger.free_columns(), self._fleet.slope
-        slack = np.exp((free[CPU] - self._cpu_column()) * slope[CPU])
-        slack += np.exp((free[MEMORY] - self._context.resources.memory_mb) * slope[MEMORY])
-        self._fit: Floats = (20 - slack) / 18 if self._packs else (slack - 2) / 18
+        free = self._ledger.free_columns()
+        self._fit = self._fit_of(free, self._fleet.slope, self._cpu_column())
         self.short = self.shortages(free)
         total = self._fit + self._context.selection.barrier
         for _, short in self.short:

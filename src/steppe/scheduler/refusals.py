@@ -53,10 +53,11 @@ def metrics_of_success(fleet: Fleet, context: Context, ranking: Ranking) -> Metr
     base = context.selection.metrics
     if context.job.is_system:
         return one_node(base)
-    if not any(short.any() for _, short in ranking.short):
+    shortages = [(dimension, short) for dimension, short in ranking.short if np.count_nonzero(short)]
+    if not shortages:
         return base
     roomy, exhausted = context.selection.mask.copy(), Counter[str]()
-    _attribute(ranking.short, roomy, exhausted)
+    _attribute(shortages, roomy, exhausted)
     return replace(
         base,
         nodes_exhausted=exhausted.total(),

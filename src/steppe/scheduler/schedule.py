@@ -16,7 +16,7 @@ from steppe.scheduler.context import Context, make_context
 from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.intent import Ask, Intent
 from steppe.scheduler.ledger import Ledger
-from steppe.scheduler.placer import Placer
+from steppe.scheduler.placer import SHORTEST_WAVE, Placer
 from steppe.scheduler.reconcile.job import reconcile
 from steppe.scheduler.refusals import Refusals, find_refusals, one_node
 from steppe.scheduler.terrain import FleetTerrain
@@ -26,7 +26,8 @@ from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOBS
 from steppe.state.volume_rules import Obstacle
 
-_ASKS_PER_TURN: Final = 48
+_ASKS_PER_TURN: Final = 24
+_LONGEST_WAVE: Final = 200
 _ASKS_WITH_RUNNERS_UP: Final = 10  # Larger plans keep only the score of the chosen node.
 
 T = TypeVar("T")
@@ -104,14 +105,24 @@ class Planner:
         if any(request.sticky for request in group.volumes.values()):
             # A replica with a claim has one node to go to, so the others must not take its room there.
             asks.sort(key=lambda ask: not self._volumes.has_claim(group, ask.index))
-        for count, ask in enumerate(asks, 1):
+        done = 0
+        while done < len(asks):
+            wave = placer.place_wave(asks[done : done + _LONGEST_WAVE])
+            self.placements += wave
+            done += len(wave)
+            if len(wave) < SHORTEST_WAVE:
+                yield from self._place_each(placer, asks[done : done + _ASKS_PER_TURN])
+                done += _ASKS_PER_TURN
+            if done < len(asks):
+                yield
+
+    def _place_each(self, placer: Placer, asks: list[Ask]) -> Steps[None]:
+        for ask in asks:
             if (placement := (yield from placer.place(ask))) is not None:
                 self.placements.append(placement)
             else:
                 yield from self._fail(placer, ask)
                 placer.give_up()
-            if not count % _ASKS_PER_TURN:
-                yield
 
     def _placer(self, context: Context) -> Placer:
         stamp, few = (self._eval_id, self._now_ns, self._new_id), len(self.intent.asks) <= _ASKS_WITH_RUNNERS_UP
@@ -143,6 +154,8 @@ class Planner:
                 placer = self._placer(context)
                 placer.needs = self._volumes.needs(group, 0) if group.volumes else None
                 yield from self.note_failure(placer, Ask(job, group.name, 0))
+                found = self.failures[group.name]  # Nomad says nothing of the pool here.
+                self.failures[group.name] = replace(found, node_pool="", nodes_in_pool=0, nodes_available=())
 
     def _plan(self, job: Job | None) -> Plan:
         intent, updates = self.intent, []

@@ -6,10 +6,11 @@ import numpy as np
 
 from steppe.model.alloc import Alloc
 from steppe.model.job.job import Job
+from steppe.scheduler.columns import Floats
 from steppe.scheduler.context import need_group
 from steppe.scheduler.distinct import limits_of
 from steppe.scheduler.ledger import Ledger
-from steppe.scheduler.rules import Rule, datacenter_rule, group_rules, pool_rule, resolve
+from steppe.scheduler.rules import datacenter_rule, group_rules, pool_rule, resolve
 
 
 class FleetTerrain:
@@ -17,17 +18,17 @@ class FleetTerrain:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._fleet = ledger, ledger.fleet
-        self._known: dict[tuple[int, str], tuple[tuple[Rule, ...], set[str]]] = {}
+        self._known: dict[tuple[int, str], tuple[Floats, set[str]]] = {}
 
     def can_stay(self, alloc: Alloc, job: Job) -> bool:
         key = job.version, alloc.group
         if key not in self._known:
             rules = group_rules(job, need_group(job, alloc.group), running=True)
             place = pool_rule(job.node_pool), datacenter_rule(job.datacenters)
-            self._known[key] = place + rules, self._over_limits(job, alloc.group)
-        rules, surplus = self._known[key]
+            self._known[key] = self._fleet.barrier(place + rules), self._over_limits(job, alloc.group)
+        barrier, surplus = self._known[key]
         row = self._fleet.row_of.get(alloc.node_id)
-        return row is not None and alloc.id not in surplus and self._fleet.barrier(rules).item(row) == 0
+        return row is not None and alloc.id not in surplus and barrier.item(row) == 0
 
     def nodes_for(self, job: Job, group: str) -> list[str]:
         selection = self._fleet.select(job.node_pool, job.datacenters, group_rules(job, need_group(job, group)))

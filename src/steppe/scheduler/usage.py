@@ -1,5 +1,6 @@
 """What live allocations hold, by node."""
 
+from collections import Counter
 from typing import Final
 
 from steppe.model.alloc import Alloc
@@ -9,6 +10,7 @@ DIMENSIONS: Final = ("cpu", "memory", "disk", "cores")
 CPU, MEMORY, DISK, CORES = range(4)
 
 Amounts = tuple[int, int, int, int]
+NOTHING: Final[Amounts] = (0, 0, 0, 0)
 Endpoint = tuple[str, str]  # A node's ID and one of its addresses.
 
 
@@ -25,27 +27,32 @@ class Usage:
     is exactly its difference from the fleet's.
     """
 
-    __slots__ = ("amounts", "cores", "ports")
+    __slots__ = ("amounts", "cores", "ports", "volumes")
 
     def __init__(self) -> None:
         self.amounts: dict[str, Amounts] = {}
         self.ports: dict[int, set[Endpoint]] = {}
         self.cores: dict[str, frozenset[int]] = {}
+        self.volumes = Counter[str]()  # Of every kind, and once for each allocation.
 
     def count(self, alloc: Alloc, sign: int) -> None:
         """Adds an allocation, or with a `sign` of -1 takes it away."""
         node_id, used = alloc.node_id, alloc.resources
-        cpu, memory, disk, cores = self.amounts.get(node_id, (0, 0, 0, 0))
+        cpu, memory, disk, cores = self.amounts.get(node_id, NOTHING)
         for held in alloc.cores:
             cores += sign * len(held.ids)
             self.cores[node_id] = self.cores.get(node_id, frozenset()).symmetric_difference(held.ids)
         amounts = cpu + sign * used.cpu_mhz, memory + sign * used.memory_mb, disk + sign * used.disk_mb, cores
-        if amounts == (0, 0, 0, 0):
+        if amounts == NOTHING:
             self.amounts.pop(node_id, None)
         else:
             self.amounts[node_id] = amounts
         if alloc.cores and not self.cores[node_id]:
             del self.cores[node_id]
+        if alloc.volumes:
+            self.volumes[node_id] += sign * len(alloc.volumes)
+            if not self.volumes[node_id]:
+                del self.volumes[node_id]
         for port in alloc.ports:
             if not port.ignore_collision:
                 self._toggle(port.value, (node_id, port.host_ip))

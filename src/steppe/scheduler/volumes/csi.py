@@ -15,7 +15,7 @@ from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.rules import Rule
 from steppe.state.volume_rules import Obstacle, csi_obstacle, csi_volumes_on
-from steppe.state.volumes import ALLOCS_BY_VOLUME, ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
+from steppe.state.volumes import ALLOCS_BY_VOLUME, ATTACHMENTS_BY_NODE, ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
 
 OUT_OF_REACH: Final = "did not meet topology requirement"
 
@@ -30,6 +30,7 @@ class CsiVolumes:
         self.planned: dict[VolumeKey, list[Use]] = defaultdict(list)
         self.made: dict[VolumeKey, CsiVolume] = {}
         self.full: dict[str, Floats] = {}  # By plugin, a barrier of the nodes that were found at their attach limit.
+        self.arriving: dict[tuple[str, str], set[VolumeKey]] = defaultdict(set)  # By node and plugin.
         self._attached: dict[tuple[str, str], set[VolumeKey]] = {}
 
     def attached(self, node: Node, plugin_id: str) -> set[VolumeKey]:
@@ -37,7 +38,12 @@ class CsiVolumes:
         key = node.id, plugin_id
         if key not in self._attached:
             self._attached[key] = csi_volumes_on(self.ledger.view, *key)
-        return self._attached[key]
+        return self._attached[key] | self.arriving[key]
+
+    def at_most_attached(self, node: Node, plugin_id: str) -> int:
+        """A bound that costs nothing."""
+        held = self.ledger.fleet.usage.volumes[node.id] + self.ledger.view.count(ATTACHMENTS_BY_NODE, node.id)
+        return held + len(self.arriving[node.id, plugin_id])
 
     def note_full(self, node: Node, plugin_id: str) -> None:
         fleet = self.ledger.fleet
@@ -86,8 +92,7 @@ class CsiSource:
     def take(self, node: Node, binding: VolumeBinding) -> VolumeBinding:
         book, key, plugin = self._book, self._volume_key, node.csi_nodes[self._plugin_id]
         book.planned[key].append(self._use)
-        if plugin.max_volumes:
-            book.attached(node, self._plugin_id).add(key)
+        book.arriving[node.id, self._plugin_id].add(key)
         if self._volume is None:
             topologies = (plugin.topology,) if plugin.topology else ()
             book.made[key] = CsiVolume(self._name, key[0], self._plugin_id, topologies=topologies)
@@ -124,6 +129,8 @@ class CsiSource:
         )
 
     def _has_room(self, node: Node, plugin: PluginInfo) -> bool:
+        if self._book.at_most_attached(node, self._plugin_id) + len(self._before) < plugin.max_volumes:
+            return True
         attached = self._book.attached(node, self._plugin_id)
         if self._volume_key in attached:
             return True

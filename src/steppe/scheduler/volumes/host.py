@@ -54,7 +54,8 @@ class HostSource:
         self._name = request.source_for(self._index)
         self._use = Use(request.access_mode or Access.SINGLE_NODE_WRITER, request.read_only)
         self.claim: StickyClaim | None = None
-        if request.sticky:
+        self._sticky = request.sticky and not replica[4]  # A system job's replica is tied to its node as it is.
+        if self._sticky:
             self.claim = book.claims.get((self._group, self._index, self._name))
         self.key: Hashable = self._name, self.claim and self.claim.id, self._maker
         self.obstacle: Obstacle | None = None
@@ -105,7 +106,7 @@ class HostSource:
             return obstacle
         volume_id = "" if volume is None else volume.id
         return VolumeBinding(
-            self._label, VolumeKind.HOST, volume_id, self._use.access_mode, request.read_only, request.sticky
+            self._label, VolumeKind.HOST, volume_id, self._use.access_mode, request.read_only, self._sticky
         )
 
     def take(self, node: Node, binding: VolumeBinding) -> VolumeBinding:
@@ -155,13 +156,13 @@ class HostSource:
         return bound.sentence if isinstance(bound, Obstacle) and node.schedulable else node_state(node)
 
     def _rank(self, volume: HostVolume) -> float:
-        return _CLAIMED_BY_OTHERS if self._request.sticky and self._view.count(CLAIMS_BY_VOLUME, volume.id) else 0.0
+        return _CLAIMED_BY_OTHERS if self._sticky and self._view.count(CLAIMS_BY_VOLUME, volume.id) else 0.0
 
     def _obstacle_of(self, volume: HostVolume) -> Obstacle | None:
         request, book, name = self._request, self._book, f'host volume "{volume.name}" ({volume.id[:8]})'
         if not offers(volume.capabilities, request.access_mode, request.attachment_mode):
             return Obstacle(MISSING, f"{name} does not offer {request.access_mode} {request.attachment_mode}".strip())
-        if request.sticky and self.claim is None and (owner := self._owner_of(volume)) != self._index:
+        if self._sticky and self.claim is None and (owner := self._owner_of(volume)) != self._index:
             return Obstacle(MISSING, f"{name} holds the data of index {owner}")
         planned = book.planned.get(volume.id, ())
         return host_obstacle(self._view, volume, self._use, self._replica, book.ledger.released, planned)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import cached_property
 
-import numpy as np
-
 from steppe.model.alloc import VolumeBinding
 from steppe.model.job.group import TaskGroup
 from steppe.model.node import Node
@@ -25,11 +23,10 @@ class Needs:
             self.obstacle = self.obstacle or source.obstacle
 
     def barrier(self) -> Floats:
-        """A column of the caller's own."""
-        first, *others = self.sources
-        barrier = np.array(first.barrier())
-        for source in others:
-            barrier += source.barrier()
+        """It may be shared: do not change it."""
+        barrier = self.sources[0].barrier()
+        for source in self.sources[1:]:
+            barrier = barrier + source.barrier()
         return barrier
 
     def bind(self, node: Node) -> tuple[VolumeBinding, ...] | Obstacle:
