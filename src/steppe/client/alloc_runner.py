@@ -65,7 +65,9 @@ class AllocRunner:
         self._hooks: list[AllocHook] = []
         self._background = Background()
         self._is_set_up = self._ending = self._update_pending = False
-        self._checks_passing_since_ns: int | None = 0
+        # An earlier agent's results are gone, so checks get the time to fail again.
+        has_checks = any(service.checks for service in self.group.all_services())
+        self._checks_passing_since_ns: int | None = self.born_ns if has_checks else 0
         self._note_orders()
 
     @property

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 NODE, JOBS = "node", "jobs"
 FINGERPRINT_EVERY_S = 30.0
 BRIEF_FLUSH_S = 5.0
+FIRST_LEASE_S = 10.0  # Time for a restarted agent to find a server. The supervisor holds the real lease.
 
 
 class Identity(Record, frozen=True):
@@ -98,7 +99,8 @@ class Client:
         if known is None:
             self.state.put(NODE, "", self._identity)
             await self.state.flush()
-        self.link.learned, self.lease_ends_s = self._identity.servers, asyncio.get_running_loop().time()
+        self.link.learned = self._identity.servers
+        self.lease_ends_s = asyncio.get_running_loop().time() + FIRST_LEASE_S
         self.node = fingerprint(self.config, self._identity.node_id, self.alloc_dir)
         await self._metadata.open()
         await self._restore()

@@ -37,8 +37,7 @@ class EphemeralDisks(Extension):
         alloc = self._client.allocs.get(alloc_id)
         if alloc is None:
             raise NotFound(f"its node no longer has allocation {alloc_id[:8]}")
-        while not alloc.exited:
-            await asyncio.sleep(EXIT_POLL_S)
+        await _await_exit(alloc)
         alloc = _last_with_data(self._client, alloc)
         reading, writing = os.pipe()
         packing = asyncio.create_task(asyncio.to_thread(_pack, alloc.folder.root, _kept_paths(alloc), writing))
@@ -65,7 +64,8 @@ class _DiskHook(AllocHook):
         if owner.set_up_ns:
             return
         previous = owner.client.allocs.get(owner.alloc.previous_id)
-        if previous is not None and previous.exited:
+        if previous is not None and (previous.exited or not previous.alloc.live):
+            await _await_exit(previous)
             self._take_from(_last_with_data(owner.client, previous).folder.root)
         elif previous is None and owner.group.ephemeral_disk.migrate:
             await self._migrate()
@@ -99,6 +99,11 @@ class _DiskHook(AllocHook):
             await asyncio.to_thread(unpack, archive, staging)
         self._take_from(staging)
         await asyncio.to_thread(remove_tree, staging)
+
+
+async def _await_exit(alloc: AllocContext) -> None:
+    while not alloc.exited:
+        await asyncio.sleep(EXIT_POLL_S)
 
 
 def _last_with_data(client: NodeContext, alloc: AllocContext) -> AllocContext:
