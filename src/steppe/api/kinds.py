@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Generic
 
 from steppe.api.lookups import READ_THEIR_JOBS, allocs_by_id, scaling_policies
-from steppe.api.permissions import NODE_READ, PLUGIN_LIST, Permission, Source, in_namespace, in_pool
+from steppe.api.permissions import NODE_READ, PLUGIN_LIST, Permission, Source, in_namespace, in_pool, on_variables
 from steppe.api.views.allocs import alloc_document
 from steppe.api.views.deployments import deployment_document
 from steppe.api.views.evals import eval_document
@@ -18,6 +18,7 @@ from steppe.model.node import Node
 from steppe.state.schema import Table, V
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, DEPLOYMENTS, EVALS, JOBS, NAMESPACES, NODE_POOLS, NODES
+from steppe.state.variables import VARIABLES
 from steppe.state.volumes import CSI_VOLUMES, HOST_VOLUMES, NODES_BY_PLUGIN
 
 Found = tuple[str, str, str]  # Namespace or "", ID, and the name that a fuzzy search looks at.
@@ -81,6 +82,9 @@ CONTEXTS: Final[dict[str, Context]] = {
         _in_rows("csi-list-volume", "csi-read-volume", "list-jobs", "read-job"),
         lambda view, _: ((volume.namespace, volume.id, "") for volume in view.rows(CSI_VOLUMES)),
         fuzzy=False,
+    ),
+    "vars": Context(
+        on_variables("list", Source.ROWS), lambda view, _: ((v.namespace, v.path, v.path) for v in view.rows(VARIABLES))
     ),
     "host_volumes": Context(
         _in_rows("host-volume-read"),

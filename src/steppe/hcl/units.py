@@ -37,3 +37,21 @@ def parse_size(text: str) -> int:
     if total >= 2**63:
         raise Invalid(f"the size {quoted(text)} is larger than the limit of 8 EiB")
     return total
+
+
+def format_duration(duration_ns: int) -> str:
+    """As Go prints it: "1h0m0s", "1.5s", "250ms"."""
+    if duration_ns <= 0:
+        return "0s"
+    for unit in ("ns", "µs", "ms"):
+        if duration_ns < _UNIT_NS[unit] * 1000:
+            return _decimal(duration_ns, _UNIT_NS[unit]) + unit
+    hours, rest = divmod(duration_ns, _UNIT_NS["h"])
+    minutes, rest = divmod(rest, _UNIT_NS["m"])
+    larger = (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "")
+    return f"{larger}{_decimal(rest, _UNIT_NS['s'])}s"
+
+
+def _decimal(value: int, unit: int) -> str:
+    whole, fraction = divmod(value, unit)
+    return f"{whole}.{str(unit + fraction)[1:]}".rstrip("0") if fraction else str(whole)
