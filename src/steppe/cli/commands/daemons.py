@@ -109,11 +109,11 @@ def csi_plugin(call: Call) -> None:
         raise UsageError("Name the folder for the volumes, with -dir")
     from pathlib import Path
 
-    from steppe.csi.plugin import main
+    from steppe.csi.plugin.main import declare_off, run
 
     folder = Path(flags.text("dir"))
     if "powered-off" in flags:
-        freed = main.declare_off(folder, flags.text("powered-off"))
+        freed = declare_off(folder, flags.text("powered-off"))
         call.out.say("\n".join(f'Freed volume "{name}"' for name in freed) or "That node held no volumes")
     else:
-        main.run(folder, flags.text("node"), flags.text("zone"), flags.text("endpoint"), flags.on("trust-locks"))
+        run(folder, flags.text("node"), flags.text("zone"), flags.text("endpoint"), flags.on("trust-locks"))
