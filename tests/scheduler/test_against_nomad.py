@@ -216,3 +216,11 @@ def test_a_system_jobs_plan_counts_each_allocation_once_unlike_nomads(both, name
         run(api, parse(api, name, spec(kind="system")))
         counts, _, _ = outcome(api, parse(api, name, spec(kind="system", **change)))
         assert {key: count for (_, key), count in counts.items()} == expected
+
+
+def test_new_replicas_do_not_hold_up_a_rollout_unlike_in_nomad(both):
+    expectations = ({"Place": 2, "DestructiveUpdate": 1, "Ignore": 1}, {"Place": 2, "Ignore": 2})
+    for api, expected in zip(both, expectations, strict=True):
+        run(api, parse(api, "up-and-rolling", spec(2)))
+        counts, _, _ = outcome(api, parse(api, "up-and-rolling", spec(4, task=ENV)))
+        assert {key: count for (_, key), count in counts.items()} == expected

@@ -1,10 +1,10 @@
 """What is done with a slot: every state of its current role, in every phase of a rollout."""
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Final
 
 
-class Occupant(Enum):
+class Occupant(StrEnum):
     """What is in a role, or how it was left."""
 
     UNWANTED = auto()  # The job is stopped, or has fewer replicas now.
@@ -23,7 +23,7 @@ class Occupant(Enum):
     AWAY_AND_KEPT = auto()  # The same, with `replace = false`.
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     FREE = auto()  # No deployment governs the group.
     ROLLING = auto()
     CANARY = auto()  # Canaries await promotion.
@@ -31,7 +31,7 @@ class Phase(Enum):
     FAILED = auto()
 
 
-class Action(Enum):
+class Action(StrEnum):
     KEEP = auto()
     WAIT = auto()  # Nothing runs, and nothing is placed now.
     RETIRE = auto()
