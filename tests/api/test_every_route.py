@@ -112,7 +112,7 @@ async def test_odd_requests_never_fault_and_a_refused_one_changes_nothing(api, s
             written = []
             with api.store.on_applied(lambda *_, written=written: written.append(inside_a_handler())):
                 status, text = await send(api, route.methods[0], path, params=query, data=data)
-            assert status < 500 or "not connected" in text, (path, query, data, text)
+            assert status < 500 or status == 503, (path, query, data, text)  # No node or plugin is connected.
             assert status < 400 or (text and not any(written)), (path, query, data, text)
     assert not [record for record in caplog.records if record.exc_info]
 
