@@ -160,6 +160,7 @@ def test_docker_and_exec_in_one_bridge_group(engine, request):
     bridge = f"t{uuid.uuid4().hex[:8]}"
     request.addfinalizer(lambda: shutil.rmtree(Path("/var/run/cni", bridge), ignore_errors=True))
     client = f'bridge_network_name = "{bridge}"\nchroot_env {{\n "/bin/busybox" = "/bin/busybox"\n}}'
+    client += '\nbridge_network_subnet = "172.27.0.0/24"'  # Other tests leave a bridge with the usual one there.
     plugin = f'plugin "docker" {{\n config {{\n endpoint = "{engine.endpoint}"\n}}\n}}'
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with netns.entered(engine.namespace), Cluster() as cluster:
