@@ -27,6 +27,7 @@ from steppe.server.jobs import register_job
 from steppe.server.keyring.root import RootKey
 from steppe.server.keyring.service import Keyring
 from steppe.server.restart_turns import RestartTurns
+from steppe.server.services.queries import serve_catalogue
 from steppe.server.sources import Sources
 from steppe.server.store import Store
 from steppe.server.tenancy import found_cluster
@@ -70,6 +71,7 @@ class Server:
         self.variables, self.identities = Variables(self), Identities(self)
         self.restart_turns = RestartTurns(self.store, self.clients)
         self.volumes = Volumes(self)
+        serve_catalogue(self.store, self.clients)
 
     @property
     def is_leader(self) -> bool:

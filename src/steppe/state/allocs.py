@@ -1,4 +1,4 @@
-"""The only writer of allocations. It keeps their slots and their deployments in step, in the same transaction."""
+"""The only writer of allocations. It keeps their slots, deployments and services in step, in the same transaction."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from steppe.model.alloc import Alloc, ClientStatus, Desired
 from steppe.model.deployment import GroupRollout
 from steppe.model.slot import Ending, Outcome, Role, Slot, SlotKey, slot_key
+from steppe.state.services import drop_unserved
 from steppe.state.tables import ALLOCS, DEPLOYMENTS, SLOTS
 from steppe.state.transaction import Txn
 
@@ -72,7 +73,7 @@ def save_allocs(tx: Txn, changed: Iterable[Alloc]) -> None:
             )
     if not pairs:
         return
-    tx.put_all(ALLOCS, [new for _, new in pairs])
+    drop_unserved(tx, tx.put_all(ALLOCS, [new for _, new in pairs]))
     slots: dict[SlotKey, Slot] = {}
     for old, new in pairs:
         if old.live and not new.live:

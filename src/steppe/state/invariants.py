@@ -7,7 +7,7 @@ from steppe.model.alloc import Alloc, ClientStatus
 from steppe.model.evaluation import EvalStatus
 from steppe.model.fit import misfit
 from steppe.model.slot import slot_key
-from steppe.state import volume_invariants
+from steppe.state import services, volume_invariants
 from steppe.state.snapshot import View
 from steppe.state.tables import (
     ALLOCS,
@@ -34,7 +34,7 @@ def check_transaction(tx: Txn) -> None:
 
 
 def violations(view: View) -> Iterator[str]:
-    for check in (_slots, _allocs, _nodes, _jobs, _open_work, volume_invariants.violations):
+    for check in (_slots, _allocs, _nodes, _jobs, _open_work, services.violations, volume_invariants.violations):
         yield from check(view)
 
 

@@ -1,0 +1,1 @@
+"""Services and their checks, in the built-in catalogue or in Consul."""

@@ -1,0 +1,45 @@
+"""What nodes ask of the service catalogue."""
+
+from steppe.model.service import Endpoint, Health, Registration, Sought
+from steppe.rpc.services import LOCATE, LONGEST_WAIT_S, OFFER_SERVICES, READ_SERVICES, ServiceAnswer, ServiceQuery
+from steppe.server.gateway import Gateway
+from steppe.server.services.changes import record_offers
+from steppe.server.store import Store
+from steppe.state.services import SERVICES_BY_NAME, SERVICES_BY_NAMESPACE, SERVICES_BY_REPLICA, instances_of
+from steppe.state.snapshot import View
+
+
+def serve_catalogue(store: Store, gateway: Gateway) -> None:
+    async def read(_node_id: str, query: ServiceQuery) -> ServiceAnswer:
+        wait_s = LONGEST_WAIT_S if query.after else 0
+        found, index = await store.query(lambda view: _find(view, query), query.after, wait_s)
+        return ServiceAnswer(index, tuple(found))
+
+    async def locate_now(_node_id: str, sought: Sought) -> tuple[Endpoint, ...]:
+        return locate(store.snapshot, sought)
+
+    gateway.handle(OFFER_SERVICES, lambda node_id, offers: store.write(record_offers, node_id, offers))
+    gateway.handle(READ_SERVICES, read)
+    gateway.handle(LOCATE, locate_now)
+
+
+def locate(view: View, sought: Sought) -> tuple[Endpoint, ...]:
+    """A replica is found whatever its health, since the members of a database must meet before any is healthy."""
+    if sought.replica:
+        found = view.find(SERVICES_BY_REPLICA, (sought.namespace, sought.replica))
+        found = [each for each in found if not each.canary] or found
+    else:
+        found = view.find(SERVICES_BY_NAME, (sought.namespace, sought.service))
+        found = [each for each in found if each.health is not Health.CRITICAL]
+    matching = (each for each in found if each.address and _matches(each, sought))
+    return tuple(dict.fromkeys(Endpoint(each.address, each.port, each.weight) for each in matching))
+
+
+def _matches(each: Registration, sought: Sought) -> bool:
+    return sought.datacenter in ("", each.datacenter.lower()) and sought.tag in ("", *map(str.lower, each.tags))
+
+
+def _find(view: View, query: ServiceQuery) -> list[Registration]:
+    if query.name:
+        return instances_of(view, query.namespace, query.name)
+    return view.find(SERVICES_BY_NAMESPACE, query.namespace)
