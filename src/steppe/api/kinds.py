@@ -12,6 +12,7 @@ from steppe.api.views.evals import eval_document
 from steppe.api.views.jobs import job_document
 from steppe.api.views.nodes import node_document
 from steppe.api.views.tenancy import pool_document
+from steppe.api.views.volumes import csi_volume_document, host_volume_document
 from steppe.model.alloc import Alloc
 from steppe.model.deployment import Deployment
 from steppe.model.node import Node
@@ -164,6 +165,26 @@ TOPICS: Final[tuple[Topic[Any], ...]] = (
         _alloc_event,
         lambda alloc: (alloc.id, alloc.job.id, alloc.deployment_id),
         lambda alloc: alloc.job.namespace,
+    ),
+    Topic(
+        "CSIVolume",
+        CSI_VOLUMES,
+        _in_rows("csi-read-volume"),
+        csi_volume_document,
+        written_or_deleted("CSIVolumeRegistered", "CSIVolumeDeregistered"),
+        lambda volume: (volume.id, volume.name, volume.plugin_id),
+        lambda volume: volume.namespace,
+        "Volume",
+    ),
+    Topic(
+        "HostVolume",
+        HOST_VOLUMES,
+        _in_rows("host-volume-read"),
+        host_volume_document,
+        written_or_deleted("HostVolumeRegistered", "HostVolumeDeleted"),
+        lambda volume: (volume.id, volume.name, volume.plugin_id),
+        lambda volume: volume.namespace,
+        "Volume",
     ),
     Topic("Node", NODES, NODE_READ, node_document, _node_event, lambda node: (node.id,)),
     Topic(

@@ -7,11 +7,11 @@ import logging
 from pathlib import Path
 
 from steppe.client.hooks import NodeContext
+from steppe.client.volumes.files import NodeFiles
 from steppe.client.volumes.plugins import Instance, Plugins
 from steppe.client.volumes.turns import Changes, Turns
 from steppe.csi import protocol
 from steppe.csi import wire_pb2 as wire
-from steppe.csi.mounts import boot_id, is_mounted
 from steppe.csi.protocol import Code, PluginError
 from steppe.errors import SteppeError
 from steppe.model.record import Record, replace
@@ -47,8 +47,8 @@ def _name(key: VolumeKey) -> str:
 
 
 class CsiMounts:
-    def __init__(self, client: NodeContext, plugins: Plugins) -> None:
-        self._client, self._plugins = client, plugins
+    def __init__(self, client: NodeContext, plugins: Plugins, files: NodeFiles) -> None:
+        self._client, self._plugins, self._files = client, plugins, files
         self._staged: dict[str, Staged] = {}
         self._holders: set[str] = set()  # Allocations whose tasks may run.
         self._turns, self._changes, self._report_wanted = Turns(), Changes(), asyncio.Event()
@@ -90,7 +90,9 @@ class CsiMounts:
                     except SteppeError as error:
                         log.debug("volumes were not reported: %s", error)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._report_wanted.wait(), REPORT_EVERY_S)
+                    async with asyncio.timeout(REPORT_EVERY_S):
+                        await self._report_wanted.wait()
+                await self._changes.until(lambda: self._staged)
         finally:
             self._turns.cancel()
 
@@ -105,8 +107,8 @@ class CsiMounts:
         return NodeVolume(*names, tuple(broken or staged.targets), bool(broken))
 
     def _is_lost(self, staged: Staged, alloc_id: str) -> bool:
-        gone = staged.targets[alloc_id].mounted and not is_mounted(self._target(staged, alloc_id))
-        return gone or staged.boot_id != boot_id()
+        gone = staged.targets[alloc_id].mounted and not self._files.is_mounted(self._target(staged, alloc_id))
+        return gone or staged.boot_id != self._files.boot_id()
 
     async def call_controller(self, order: ControllerCall) -> Answer:
         call = protocol.CALLS.get(order.name)
@@ -142,7 +144,7 @@ class CsiMounts:
         instance = await self._plugins.find(link.plugin_id, controller=False)
         if order.action is NodeAction.STAGE:
             return await self._stage(staged, instance, order)
-        if staged.boot_id != boot_id():  # Publishing an unstaged volume could hand a task an empty folder.
+        if staged.boot_id != self._files.boot_id():  # Publishing an unstaged volume could hand a task an empty folder.
             await self._stage(staged, instance, order)
             staged = self._staged[_name(link.volume_key)]
         if order.action is NodeAction.PUBLISH:
@@ -154,11 +156,11 @@ class CsiMounts:
         for alloc_id in [alloc_id for alloc_id in staged.targets if alloc_id not in listed]:
             await self._unpublish(staged, alloc_id, order.timeout_s)
             staged = self._staged[_name(order.link.volume_key)]
-        if staged.boot_id != boot_id():
+        if staged.boot_id != self._files.boot_id():
             staged = replace(staged, targets=dict.fromkeys(staged.targets, Target()))
         await self._store(staged)
         if staging := self._staging_for(staged, instance):
-            self._staging(staged).mkdir(parents=True, exist_ok=True)
+            self._files.make_folder(self._staging(staged))
             request = wire.Stage(
                 volume_id=staged.external_id,
                 publish_context=order.link.publish_context,
@@ -168,13 +170,13 @@ class CsiMounts:
                 volume_context=order.context,
             )
             await instance.plugin.call(protocol.STAGE, request, order.timeout_s)
-        await self._store(replace(staged, boot_id=boot_id()))
+        await self._store(replace(staged, boot_id=self._files.boot_id()))
 
     async def _publish(self, staged: Staged, instance: Instance, order: NodeCall) -> None:
         target = self._target(staged, order.alloc_id)
         if order.alloc_id not in staged.targets:
             await self._store(replace(staged, targets={**staged.targets, order.alloc_id: Target()}))
-        target.parent.mkdir(parents=True, exist_ok=True)
+        self._files.make_folder(target.parent)
         request = wire.Publish(
             volume_id=staged.external_id,
             publish_context=order.link.publish_context,
@@ -186,8 +188,8 @@ class CsiMounts:
             volume_context=order.context,
         )
         await instance.plugin.call(protocol.PUBLISH, request, order.timeout_s)
-        mounted = is_mounted(target)
-        if not mounted and _is_hollow(target):
+        mounted = self._files.is_mounted(target)
+        if not mounted and self._files.is_hollow(target):
             raise PluginError(Code.INTERNAL, "the plugin's mount is not visible on the node; check mount propagation")
         await self._store(replace(staged, targets={**staged.targets, order.alloc_id: Target(True, mounted)}))
 
@@ -213,7 +215,7 @@ class CsiMounts:
         instance, target = await self._plugins.find(staged.plugin_id, controller=False), self._target(staged, alloc_id)
         request = wire.Undo(volume_id=staged.external_id, path=self._as_seen(target, instance))
         await instance.plugin.call(protocol.UNPUBLISH, request, timeout_s)
-        _remove_if_empty(target, target.parent)
+        self._files.remove_if_empty(target, target.parent)
         await self._store(replace(staged, targets={k: v for k, v in staged.targets.items() if k != alloc_id}))
 
     async def _clear(self, staged: Staged, timeout_s: float) -> None:
@@ -225,7 +227,7 @@ class CsiMounts:
         if staging := self._staging_for(staged, instance):
             request = wire.Undo(volume_id=staged.external_id, path=staging)
             await instance.plugin.call(protocol.UNSTAGE, request, timeout_s)
-            _remove_if_empty(self._staging(staged))
+            self._files.remove_if_empty(self._staging(staged))
         del self._staged[name]
         self._client.state.delete(BUCKET, name)
         await self._client.state.flush()
@@ -256,17 +258,3 @@ class CsiMounts:
 def _capability(order: NodeCall) -> wire.Capability:
     link = order.link
     return protocol.capability(link.access_mode, link.attachment_mode, link.fs_type, link.mount_flags)
-
-
-def _is_hollow(target: Path) -> bool:
-    """Whether there is nothing here but a mount point, on which a task would write to the node's own disk."""
-    if target.is_symlink() or target.is_block_device():
-        return not target.exists()
-    return not target.is_dir() or not any(target.iterdir())
-
-
-def _remove_if_empty(*folders: Path) -> None:
-    """Never with what they hold: that could be a volume."""
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            folder.rmdir()

@@ -7,6 +7,7 @@ from pathlib import Path
 from steppe.client.drivers.base import Mount, Propagation, StartError
 from steppe.client.hooks import AllocContext, AllocHook, Extension, NodeContext, TaskContext, TaskHook
 from steppe.client.volumes.csi_mounts import CsiMounts
+from steppe.client.volumes.files import NodeFiles
 from steppe.client.volumes.host import HostVolumes
 from steppe.client.volumes.plugins import Plugins, PluginTask
 from steppe.client.volumes.preparing import pin_sub_path, set_owner_and_mode, unpin_all
@@ -23,7 +24,7 @@ class Volumes(Extension):
     def __init__(self, client: NodeContext) -> None:
         self._client, self.pins = client, client.folder / "sub-paths"
         self.plugins, self._host = Plugins(client), HostVolumes(client)
-        self.csi = CsiMounts(client, self.plugins)
+        self.csi = CsiMounts(client, self.plugins, NodeFiles())
         client.link.handle(CALL_CONTROLLER, self.csi.call_controller)
         client.link.handle(CALL_NODE, self.csi.call_node)
         client.link.handle(MAKE_HOST_VOLUME, self._host.make)

@@ -147,7 +147,6 @@ class PluginTask(TaskHook):
             if config.type != "controller":
                 base = config.stage_publish_base_dir
                 mounts.append(Mount(host_path=str(self._mounts), task_path=base, propagation=Propagation.BIDIRECTIONAL))
-                mounts.append(Mount(host_path="/dev", task_path="/dev"))
             self._task.mounts["csi_plugin"] = tuple(mounts)
         if "CSI_ENDPOINT" not in self._task.task.env:
             self._task.extra_env["csi_plugin"] = {"CSI_ENDPOINT": f"unix://{endpoint}"}

@@ -11,7 +11,7 @@ from pathlib import Path
 from steppe.csi import wire_pb2 as wire
 from steppe.csi.mounts import boot_id, is_mounted
 from steppe.csi.plugin.loop import is_locked, opened
-from steppe.csi.plugin.pool import Facts, Holder, Item, Pool, run_tool
+from steppe.csi.plugin.pool import Facts, Holder, Item, Pool, grow_file_system, run_tool
 from steppe.csi.protocol import ACCESS_MODES, Code, PluginError, names_of
 from steppe.model.volume import READER_MODES, Access
 
@@ -86,8 +86,7 @@ class Controller:
                 self._copy(source, image)
                 _resize(image, size)
                 if facts.formatted:
-                    run_tool("e2fsck", "-fp", image, good_below=4)
-                    run_tool("resize2fs", image)
+                    grow_file_system(image)
 
     def _copy(self, source: Item, target: Path) -> None:
         with self._quiet(source):
@@ -171,7 +170,8 @@ class Controller:
 
     def expand(self, request: wire.Expand) -> wire.Expanded:
         with self.pool.working_on("volumes", request.volume_id) as volume:
-            volume.facts()
+            if volume.facts().formatted:
+                volume.grow_mark.touch()
             _resize(volume.image, _size(request.capacity_range, volume.size_bytes))
             return wire.Expanded(capacity_bytes=volume.size_bytes, node_expansion_required=True)
 

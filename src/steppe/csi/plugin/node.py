@@ -9,7 +9,7 @@ from pathlib import Path
 from steppe.csi import wire_pb2 as wire
 from steppe.csi.mounts import bind, boot_id, is_mounted, unmount
 from steppe.csi.plugin import loop
-from steppe.csi.plugin.pool import Holder, Item, Pool, run_tool
+from steppe.csi.plugin.pool import Holder, Item, Pool, grow_file_system, run_tool
 from steppe.csi.protocol import Code, PluginError
 
 CLOSE_WAIT_S = 5
@@ -43,6 +43,9 @@ class NodeService:
                 if block:
                     bind(device, staged)
                 else:
+                    if volume.grow_mark.exists() and not read_only:
+                        grow_file_system(device)
+                        volume.grow_mark.unlink()
                     options = [*capability.mount.mount_flags, *(("ro", "noload") if read_only else ("rw",))]
                     run_tool("mount", "-t", "ext4", "-o", ",".join(options), device, staged)
         except BlockingIOError:
@@ -89,8 +92,12 @@ class NodeService:
             if holder is None or holder.read_only or not (devices := loop.devices_of(volume.image)):
                 raise PluginError(Code.FAILED_PRECONDITION, "the volume is not staged for writing")
             loop.grow(devices[0])
-            if holder.mount_point:
-                run_tool("resize2fs", devices[0])
+            if holder.mount_point and volume.grow_mark.exists():
+                try:
+                    run_tool("resize2fs", devices[0])
+                except PluginError as error:  # Growing a mounted file system takes CAP_SYS_RESOURCE.
+                    raise PluginError(Code.FAILED_PRECONDITION, f"it grows at its next mount: {error.text}") from None
+                volume.grow_mark.unlink()
             return wire.Expanded(capacity_bytes=volume.size_bytes)
 
 

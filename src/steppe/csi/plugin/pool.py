@@ -3,6 +3,7 @@
 id                        names the folder, and begins the ID of all that is in it
 volumes/ID/image          the data
 volumes/ID/facts.json
+volumes/ID/grow           the file system has yet to grow into the image
 volumes/ID/nodes/NODE     the volume is attached to NODE, which may have staged it
 snapshots/ID/             an image and its facts
 """
@@ -55,6 +56,11 @@ def run_tool(*command: str | Path, good_below: int = 1) -> None:
         raise PluginError(Code.INTERNAL, f"{command[0]} failed: {done.stderr.decode(errors='replace').strip()}")
 
 
+def grow_file_system(unmounted: str | Path) -> None:
+    run_tool("e2fsck", "-fp", unmounted, good_below=4)
+    run_tool("resize2fs", unmounted)
+
+
 def sync(path: Path) -> None:
     with opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
@@ -73,6 +79,7 @@ class Item:
 
     def __init__(self, folder: Path) -> None:
         self.id, self.folder, self.image = folder.name, folder, folder / "image"
+        self.grow_mark = folder / "grow"
 
     @property
     def exists(self) -> bool:

@@ -181,7 +181,9 @@ def _add(tx: Txn, spec: CsiVolume) -> None:
     # Two records of one disk would each allow a writer.
     single = any(each.access_mode.startswith("single-node") for each in spec.capabilities)
     for twin in tx.find(CSI_VOLUMES_BY_EXTERNAL_ID, (spec.plugin_id, spec.external_id)) if single else ():
-        if (twin.context, twin.parameters) == (spec.context, spec.parameters):
+        # Some plugins take any external ID, and find the data by the context or the parameters.
+        told, known = spec.context | spec.parameters, twin.context | twin.parameters
+        if all(known.get(key, value) == value for key, value in told.items()):
             raise Conflict(f'external ID "{spec.external_id}" is already registered, as another volume')
     tx.put(CSI_VOLUMES, replace(spec, create_time_ns=tx.now_ns, modify_time_ns=tx.now_ns))
 

@@ -102,7 +102,7 @@ def _host_conflict(view: View, alloc: Alloc, binding: VolumeBinding, leaving: Co
         return obstacle.sentence if obstacle else None
     if request is None or request.create is None:
         return f'host volume "{name}" does not exist'
-    one_for_each_node = binding.sticky and not request.per_alloc
+    one_for_each_node = alloc.per_node or (binding.sticky and not request.per_alloc)
     for namesake in view.find(HOST_VOLUMES_BY_NAME, (alloc.job.namespace, name)):
         if namesake.node_id == alloc.node_id or not one_for_each_node:
             return f'host volume "{name}" was made meanwhile'

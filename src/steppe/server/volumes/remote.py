@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steppe.csi.protocol import A, Call, Code, PluginError, Q
-from steppe.errors import Invalid, SteppeError, Unavailable
+from steppe.errors import Invalid, NotFound, SteppeError, Unavailable
 from steppe.model.node import Node, PluginInfo
 from steppe.model.volume import Topology, reaches
 from steppe.rpc.methods import Method, Reply, Request
 from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, Answer, ControllerCall, NodeCall
 from steppe.state.tables import NODES
-from steppe.state.volumes import CONTROLLERS_BY_PLUGIN
+from steppe.state.volumes import CONTROLLERS_BY_PLUGIN, CSI_VOLUME_COUNTS, NODES_BY_PLUGIN
 
 if TYPE_CHECKING:
     from steppe.server.server import Server
@@ -91,6 +91,8 @@ class Remote:
         if first and self._is_up(first, plugin_id) and (plugin_id, near) not in self._failed_s:
             return Controller(plugin_id, near, first.csi_controllers[plugin_id])
         nodes = [node for node in view.find(CONTROLLERS_BY_PLUGIN, plugin_id) if self._is_up(node, plugin_id)]
+        if not nodes and not view.count(NODES_BY_PLUGIN, plugin_id) and not view.count(CSI_VOLUME_COUNTS, plugin_id):
+            raise NotFound(f'plugin not found: no node runs "{plugin_id}"')
         if not nodes:
             raise Unavailable(f'plugin "{plugin_id}" has no healthy controller')
         local = [

@@ -1,0 +1,121 @@
+"""Host volumes on a real agent."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from steppe.client.volumes.preparing import pin_sub_path, unpin_all
+from steppe.errors import Invalid
+from tests.support.cluster import ApiError, Cluster, job_text, until
+
+PLUGIN = """#!/bin/sh
+case "$1:$DHV_PARAMETERS" in
+  fingerprint:*) echo '{"version": "1.2.3"}' ;;
+  create:*broken*) echo '{"error": "the array is full"}'; exit 1 ;;
+  create:*) path="$DHV_VOLUMES_DIR/$DHV_VOLUME_NAME"; mkdir -p "$path"; echo "$DHV_PARAMETERS" >> "$path/creates"
+    echo "{\\"path\\": \\"$path\\", \\"bytes\\": $DHV_CAPACITY_MIN_BYTES}" ;;
+  delete:*) rm -r "$DHV_CREATED_PATH" ;;
+esac
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    home = tmp_path_factory.mktemp("host")
+    (home / "static").mkdir()
+    (home / "plugins").mkdir()
+    (home / "plugins" / "array").write_text(PLUGIN)
+    (home / "plugins" / "array").chmod(0o755)
+    client = f'host_volume_plugin_dir = "{home}/plugins"\n host_volume "fixed" {{\n path = "{home}/static"\n }}'
+    with Cluster(home, client=True, settings=f"client {{\n{client}\n}}") as started:
+        yield started
+
+
+def create(cluster, name, **fields):
+    return cluster.put("volume/host/create", {"Volume": {"Name": name, **fields}})["Volume"]
+
+
+def run_once(cluster, name, source, script, volume="", mount=""):
+    group = f'volume "v" {{\n type = "host"\n source = "{source}"\n {volume}\n}}\n'
+    task = f'volume_mount {{\n volume = "v"\n destination = "data"\n {mount}\n}}'
+    cluster.run(job_text(name, script, kind="batch", group=group + "reschedule {\n attempts = 0\n}", task=task))
+    return until(f"{name} to end", lambda: cluster.allocs(name, "complete") + cluster.allocs(name, "failed"))[0]
+
+
+def test_a_volume_is_ready_when_made_and_its_data_goes_with_it(cluster):
+    volume = create(cluster, "plain", Parameters={"mode": "0750"})
+    path = Path(volume["HostPath"])
+    assert volume["State"] == "ready" and stat.S_IMODE(path.stat().st_mode) == 0o750
+    run_once(cluster, "plain", "plain", "echo hello > data/note")
+    assert (path / "note").read_text() == "hello\n"
+    cluster.delete(f"volume/host/{volume['ID']}")
+    assert not path.exists() and cluster.request("GET", f"volume/host/{volume['ID']}").status == 404
+
+
+def test_a_registered_path_outlives_its_volume(cluster, tmp_path):
+    spec = {"Name": "mine", "NodeID": cluster.server.node_id, "HostPath": str(tmp_path)}
+    volume = cluster.put("volume/host/register", {"Volume": spec})["Volume"]
+    cluster.delete(f"volume/host/{volume['ID']}")
+    assert tmp_path.exists()
+    with pytest.raises(ApiError, match="No such file"):
+        cluster.put("volume/host/register", {"Volume": spec | {"HostPath": str(tmp_path / "missing")}})
+
+
+def test_a_static_volume_takes_a_sub_path_an_owner_and_a_mode(cluster):
+    settings = f'owner = "{os.getuid()}"\n mode = "0770"'
+    run_once(cluster, "sub", "fixed", "echo hello > data/note", settings, 'sub_path = "a/${NOMAD_ALLOC_INDEX}"')
+    folder = cluster.home / "static" / "a" / "0"
+    assert (folder / "note").exists() and stat.S_IMODE(folder.stat().st_mode) == 0o770
+
+
+def test_a_task_never_starts_on_a_volume_whose_folder_is_gone(cluster):
+    Path(create(cluster, "gone")["HostPath"]).rmdir()
+    assert run_once(cluster, "gone", "gone", "true")["ClientStatus"] == "failed"
+
+
+def test_an_external_plugin_creates_updates_restores_and_deletes(cluster):
+    volume = create(cluster, "big", PluginID="array", RequestedCapacityMinBytes=5, Parameters={"a": "$(b)"})
+    creates = Path(volume["HostPath"], "creates")
+    assert volume["CapacityBytes"] == 5 and json.loads(creates.read_text()) == {"a": "$(b)"}
+    assert create(cluster, "big", ID=volume["ID"], RequestedCapacityMinBytes=9)["CapacityBytes"] == 9
+    cluster.server.restart()
+    until("the volume to be restored", lambda: len(creates.read_text().splitlines()) == 3)
+    until("the volume to be deleted", lambda: cluster.delete(f"volume/host/{volume['ID']}") is not None)
+    assert not creates.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"PluginID": "array", "Parameters": {"broken": "yes"}}, "the array is full"),
+        ({"PluginID": "../array"}, "without the plugin"),
+        ({"Parameters": {"mode": "rwx"}}, "octal mode"),
+        ({"NodePool": "gpu"}, "not in node pool"),
+        ({"Constraints": [{"LTarget": "${attr.kernel.name}", "RTarget": "plan9"}]}, "filtered by"),
+        ({"Name": "fixed"}, "with a volume of that name"),
+        ({"Name": "a\nb"}, "control characters"),
+        ({"RequestedCapacityMinBytes": 2, "RequestedCapacityMaxBytes": 1}, "capacity_max"),
+        ({"RequestedCapabilities": [{"AccessMode": "multi-node-multi-writer"}]}, "invalid access mode"),
+        ({"Namespace": "nowhere"}, "nonexistent namespace"),
+    ],
+)
+def test_a_refused_volume_leaves_no_record(cluster, fields, cause):
+    before = cluster.get("volumes?type=host")
+    reply = cluster.request("PUT", "volume/host/create", {"Volume": {"Name": "bad"} | fields})
+    assert reply.status == 400 and cause in reply.text and cluster.get("volumes?type=host") == before
+
+
+@pytest.mark.parametrize("sub_path", ["..", "a/../../outside", "link", "link/deeper", "file"])
+def test_a_sub_path_cannot_leave_its_volume(tmp_path, sub_path):
+    root, outside = tmp_path / "volume", tmp_path / "outside"
+    root.mkdir()
+    outside.mkdir()
+    (root / "link").symlink_to(outside)
+    (root / "file").touch()
+    with pytest.raises(Invalid):
+        pin_sub_path(root, sub_path, tmp_path / "pins" / "0", create=True)
+    unpin_all(tmp_path / "pins")
+    assert not list(outside.iterdir())
