@@ -3,12 +3,10 @@
 import asyncio
 import gc
 import sys
-import time
 
-YOUNG_OBJECTS = 20_000
-LOOK_EVERY_S = 1
-GROWTH_BLOCKS = 100_000
+YOUNG_OBJECTS = 10_000
 SWEEP_EVERY_S = 3600
+SWEEP_GROWTH = 1.25
 
 
 def pause_collector() -> None:
@@ -17,21 +15,29 @@ def pause_collector() -> None:
 
 
 async def tend_collector() -> None:
-    """Freezes what has survived, so that a collection looks at new objects only.
+    """Freezes what survives a collection, so that each object is looked at once, in a short pause.
 
-    A frozen object can still become part of a dead cycle, so once in a long while everything is looked at.
+    A frozen object can still become part of a dead cycle. So everything is looked at again, at most once an hour,
+    if the process has grown.
     """
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS, 5, 10)
+    gc.callbacks.append(_freeze_survivors)
     gc.enable()
-    frozen_blocks, swept_s = sys.getallocatedblocks(), time.monotonic()
-    while True:
-        await asyncio.sleep(LOOK_EVERY_S)
-        if time.monotonic() - swept_s > SWEEP_EVERY_S:
-            gc.unfreeze()
-            swept_s = time.monotonic()
-        elif sys.getallocatedblocks() - frozen_blocks < GROWTH_BLOCKS:
-            continue
-        gc.collect()
+    swept_blocks = sys.getallocatedblocks()
+    try:
+        while True:
+            await asyncio.sleep(SWEEP_EVERY_S)
+            if sys.getallocatedblocks() > swept_blocks * SWEEP_GROWTH:
+                gc.unfreeze()
+                gc.collect()
+                gc.freeze()
+                swept_blocks = sys.getallocatedblocks()
+    finally:
+        gc.callbacks.remove(_freeze_survivors)
+
+
+def _freeze_survivors(phase: str, info: dict[str, int]) -> None:
+    # When most of the young objects were garbage, the state is not growing, and the rest are likely to die too.
+    if phase == "stop" and info["collected"] < YOUNG_OBJECTS // 2:
         gc.freeze()
-        frozen_blocks = sys.getallocatedblocks()

@@ -1,9 +1,58 @@
 """Whether a set of allocations fits on a node."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from steppe.model.alloc import Alloc
 from steppe.model.node import Node
+from steppe.model.record import Record
+
+T = TypeVar("T")
+
+
+class Load(Record, frozen=True):
+    """What some allocations hold together."""
+
+    cpu_mhz: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    ports: tuple[tuple[str, int], ...] = ()  # Each with its address.
+    cores: tuple[int, ...] = ()
+
+    def plus(self, alloc: Alloc) -> "Load":
+        used, ports, cores = alloc.resources, self.ports, self.cores
+        for port in alloc.ports:
+            if not port.ignore_collision:
+                ports += ((port.host_ip, port.value),)
+        for held in alloc.cores:
+            cores += held.ids
+        return Load(
+            self.cpu_mhz + used.cpu_mhz, self.memory_mb + used.memory_mb, self.disk_mb + used.disk_mb, ports, cores
+        )
+
+    def minus(self, alloc: Alloc) -> "Load":
+        gone = NO_LOAD.plus(alloc)
+        return Load(
+            self.cpu_mhz - gone.cpu_mhz,
+            self.memory_mb - gone.memory_mb,
+            self.disk_mb - gone.disk_mb,
+            _without(self.ports, gone.ports),
+            _without(self.cores, gone.cores),
+        )
+
+
+NO_LOAD = Load()
+
+
+def _without(held: tuple[T, ...], gone: tuple[T, ...]) -> tuple[T, ...]:
+    for item in gone:
+        at = held.index(item)
+        held = held[:at] + held[at + 1 :]
+    return held
+
+
+def hold_the_same(old: Alloc, new: Alloc) -> bool:
+    return old.resources == new.resources and old.ports == new.ports and old.cores == new.cores
 
 
 def capacity(node: Node) -> tuple[int, int, int]:
@@ -26,32 +75,25 @@ def is_reserved(node: Node, ip: str, port: int) -> bool:
     return False
 
 
-def misfit(node: Node, allocs: Iterable[Alloc]) -> str | None:
-    """The first dimension in which `allocs` together are too much for `node`, or None if they fit.
+def misfit(node: Node, allocs: Iterable[Alloc], beside: Load = NO_LOAD) -> str | None:
+    """The first dimension in which `allocs`, with the load `beside` them, are too much for `node`, or None.
 
     One that is stored already may keep a port or a core that the operator has reserved since. Otherwise it would
     close the node to everything else.
     """
-    cpu, memory, disk = capacity(node)
-    ports: list[tuple[str, int]] = []
-    cores: list[int] = []
-    port_refused = core_refused = False
+    load, port_refused, core_refused = beside, False, False
     for alloc in allocs:
-        used = alloc.resources
-        cpu -= used.cpu_mhz
-        memory -= used.memory_mb
-        disk -= used.disk_mb
         for port in alloc.ports:
-            if not port.ignore_collision:
-                ports.append((port.host_ip, port.value))
-                port_refused |= not alloc.create_index and is_reserved(node, port.host_ip, port.value)
+            if not port.ignore_collision and not alloc.create_index:
+                port_refused |= is_reserved(node, port.host_ip, port.value)
         for held in alloc.cores:
-            cores += held.ids
             core_refused |= not alloc.create_index and not reservable_cores(node).issuperset(held.ids)
-    if cpu < 0 or memory < 0 or disk < 0:
-        return "cpu" if cpu < 0 else "memory" if memory < 0 else "disk"
-    if cores and (core_refused or len(set(cores)) < len(cores)):
+        load = load.plus(alloc)
+    cpu, memory, disk = capacity(node)
+    if load.cpu_mhz > cpu or load.memory_mb > memory or load.disk_mb > disk:
+        return "cpu" if load.cpu_mhz > cpu else "memory" if load.memory_mb > memory else "disk"
+    if load.cores and (core_refused or len(set(load.cores)) < len(load.cores)):
         return "cores"
-    if ports and (port_refused or len(set(ports)) < len(ports)):
+    if load.ports and (port_refused or len(set(load.ports)) < len(load.ports)):
         return "network: port collision"
     return None

@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 
 from steppe.model.alloc import Alloc
-from steppe.model.fit import capacity, reservable_cores
+from steppe.model.fit import capacity, hold_the_same, reservable_cores
 from steppe.model.metrics import Metrics, pairs
 from steppe.model.node import Node
 from steppe.scheduler.columns import Cache, Coded, Floats, Mask, barrier_of
@@ -91,7 +91,10 @@ class Fleet:
         if self._changed_nodes:
             self._follow_nodes()
         amounts, changed = self.usage.amounts, self._changed_loads
-        if rows := [self.row_of[node_id] for node_id in changed if node_id in self.row_of]:
+        rows = [self.row_of[node_id] for node_id in changed if node_id in self.row_of]
+        if len(rows) == 1:
+            self.free[:, rows[0]] = self.capacity[:, rows[0]] - amounts.get(self.nodes[rows[0]].id, NOTHING)
+        elif rows:
             used = chain.from_iterable([amounts.get(self.nodes[row].id, NOTHING) for row in rows])
             at = np.array(rows)
             self.free[:, at] = self.capacity.take(at, axis=1) - np.fromiter(used, float).reshape(len(rows), -1).T
@@ -144,7 +147,7 @@ class Fleet:
         count, note = self.usage.count, self._changed_loads.add
         for _, old, new in changes:
             if old is not None and old.live:
-                if new is not None and new.live and _hold_the_same(old, new):
+                if new is not None and new.live and hold_the_same(old, new):
                     continue
                 count(old, -1)
                 note(old.node_id)
@@ -211,7 +214,3 @@ class Fleet:
         if new is not None:
             for name in new.static_volumes:
                 self.static_volumes.setdefault(name, set()).add(new.id)
-
-
-def _hold_the_same(old: Alloc, new: Alloc) -> bool:
-    return old.resources == new.resources and old.ports == new.ports and old.cores == new.cores

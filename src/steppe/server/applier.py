@@ -18,18 +18,18 @@ from steppe.state.allocs import add_allocs, make_current, save_allocs, stop_allo
 from steppe.state.queries import job_of
 from steppe.state.tables import (
     ALLOCS,
-    ALLOCS_BY_NODE,
     DEPLOYMENTS,
     EVALS,
     JOB_VERSIONS,
     JOBS,
+    NODE_LOADS,
     NODES,
     SLOTS,
     version_key,
 )
 from steppe.state.transaction import Txn
 
-BATCH = 250  # Placements between pauses for reads and heartbeats.
+BATCH = 200  # Placements between pauses for reads and heartbeats.
 REMEMBERED_JOBS = 100_000
 
 
@@ -95,6 +95,7 @@ class _Application:
         for start in range(0, len(plan.updates), BATCH):
             self._update(plan.updates[start : start + BATCH])
             await self._pacer.breathe()
+        await self._pacer.breathe()
         await self._place_all()
         tx.delete(SLOTS, *(key for key in plan.forgets if (slot := tx.get(SLOTS, key)) and not slot.alloc_ids))
         self.progressed = bool(tx.changes)
@@ -120,6 +121,8 @@ class _Application:
         return all(self._slot_unchanged(alloc) for alloc in stopped if alloc is not None)
 
     def _slot_unchanged(self, alloc: Alloc) -> bool:
+        if self._tx.changed_at.get(SLOTS, 0) <= self._plan.snapshot_index:
+            return True
         slot = self._tx.get(SLOTS, slot_key(alloc))
         return slot is None or slot.modify_index <= self._plan.snapshot_index
 
@@ -181,11 +184,14 @@ class _Application:
                 leaving.add(placed.replaces.alloc_id)
             if placed.alloc.preempted:
                 leaving.update(placed.alloc.preempted)
+        loads = {node_id: self._tx.total(NODE_LOADS, node_id) for node_id in by_node}
+        for old in filter(None, map(self._live, leaving)):
+            if old.node_id in loads:
+                loads[old.node_id] = loads[old.node_id].minus(old)
         refused = set()
         for count, (node_id, arriving) in enumerate(by_node.items(), 1):
             node = self._tx.get(NODES, node_id)
-            staying = [a for a in self._tx.find(ALLOCS_BY_NODE, node_id) if a.live and a.id not in leaving]
-            if node is None or not node.schedulable or misfit(node, staying + arriving):
+            if node is None or not node.schedulable or misfit(node, arriving, loads[node_id]):
                 refused.add(node_id)
             if count % BATCH == 0:
                 await self._pacer.breathe()

@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import reduce
 
 from steppe.model.alloc import Alloc, ClientStatus
 from steppe.model.evaluation import EvalStatus
-from steppe.model.fit import misfit
+from steppe.model.fit import NO_LOAD, Load, misfit
+from steppe.model.record import replace
 from steppe.model.slot import slot_key
 from steppe.state import services, volume_invariants
 from steppe.state.snapshot import View
@@ -16,6 +18,7 @@ from steppe.state.tables import (
     JOB_VERSIONS,
     JOBS,
     NAMESPACES,
+    NODE_LOADS,
     NODE_POOLS,
     NODES,
     SLOTS,
@@ -79,8 +82,15 @@ def _nodes(view: View) -> Iterator[str]:
             yield f"node {node.name} is in a pool that does not exist"
         # A node that comes back smaller keeps what it runs. What the servers then place on it must fit.
         allocs = by_node.get(node.id, [])
+        kept, counted = view.total(NODE_LOADS, node.id), reduce(Load.plus, allocs, NO_LOAD)
+        if _sorted(kept) != _sorted(counted):
+            yield f"node {node.name} has a load of {kept} on record, and its allocations hold {counted}"
         if any(alloc.create_index > node.resized_index for alloc in allocs) and (dimension := misfit(node, allocs)):
             yield f"node {node.name} is overcommitted: {dimension}"
+
+
+def _sorted(load: Load) -> Load:
+    return replace(load, ports=sorted(load.ports), cores=sorted(load.cores))
 
 
 def _jobs(view: View) -> Iterator[str]:

@@ -16,6 +16,7 @@ class Row(Protocol):
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V", bound=Row)
 G = TypeVar("G", bound=Hashable)
+T = TypeVar("T")
 
 TABLES: dict[str, Table[Any, Any]] = {}
 
@@ -32,6 +33,7 @@ class Table(Generic[K, V]):
         self.name, self.row_type, self.key, self.share = name, row_type, key, share
         self.indexes: list[Index[Any, V]] = []
         self.tallies: list[Tally[Any, V]] = []
+        self.totals: list[Total[Any, Any, V]] = []
         TABLES[name] = self
 
     def __repr__(self) -> str:
@@ -55,3 +57,16 @@ class Tally(Generic[G, V]):
     def __init__(self, table: Table[Any, V], groups: Callable[[V], tuple[G, ...]]) -> None:
         self.table, self.groups = table, groups
         table.tallies.append(self)
+
+
+class Total(Generic[G, T, V]):
+    """A running total for each group of rows. `moved` gives the total after one row of the group has changed.
+
+    A row must never change its group.
+    """
+
+    def __init__(
+        self, table: Table[Any, V], group: Callable[[V], G], zero: T, moved: Callable[[T, V | None, V | None], T]
+    ) -> None:
+        self.table, self.group, self.zero, self.moved = table, group, zero, moved
+        table.totals.append(self)

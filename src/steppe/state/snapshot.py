@@ -7,7 +7,7 @@ from typing import Any
 
 from immutables import Map
 
-from steppe.state.schema import G, Index, K, Table, Tally, V
+from steppe.state.schema import G, Index, K, T, Table, Tally, Total, V
 
 EMPTY: Map[Any, Any] = Map()
 
@@ -63,6 +63,11 @@ class View:
     def count(self, index: Index[G, V] | Tally[G, V], group: G) -> int:
         held = self.maps.get(index, EMPTY).get(group, 0)
         return held if isinstance(held, int) else len(held)
+
+    def total(self, total: Total[G, T, V], group: G) -> T:
+        """For writers. A blocking query does not wake for it."""
+        found: T = self.maps.get(total, EMPTY).get(group, total.zero)
+        return found
 
     def groups(self, index: Index[G, V] | Tally[G, V]) -> list[G]:
         """The groups that hold a row, sorted."""

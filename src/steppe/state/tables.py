@@ -6,12 +6,13 @@ from steppe.model.alloc import Alloc, JobKey, JobRef
 from steppe.model.cluster import Namespace, NodePool, SchedulerConfig
 from steppe.model.deployment import Deployment
 from steppe.model.evaluation import Evaluation
+from steppe.model.fit import NO_LOAD, Load, hold_the_same
 from steppe.model.history import Launch, ScalingLog, Submission
 from steppe.model.job.job import Job
 from steppe.model.node import Node
 from steppe.model.record import replace
 from steppe.model.slot import Slot
-from steppe.state.schema import Index, Table, Tally
+from steppe.state.schema import Index, Table, Tally, Total
 
 VersionKey = tuple[str, str, int, int]
 
@@ -35,6 +36,14 @@ def _share_allocs(allocs: list[Alloc]) -> list[Alloc]:
         )
         for a in allocs
     ]
+
+
+def _reload(load: Load, old: Alloc | None, new: Alloc | None) -> Load:
+    if old is not None and old.live:
+        if new is not None and new.live and hold_the_same(old, new):
+            return load
+        load = load.minus(old)
+    return load.plus(new) if new is not None and new.live else load
 
 
 def _share_slots(slots: list[Slot]) -> list[Slot]:
@@ -81,6 +90,8 @@ SLOTS_BY_JOB: Index[JobKey, Slot] = Index(SLOTS, lambda slot: ((slot.namespace, 
 ALLOCS: Table[str, Alloc] = Table("allocs", Alloc, lambda alloc: alloc.id, _share_allocs)
 ALLOCS_BY_JOB: Index[JobKey, Alloc] = Index(ALLOCS, lambda alloc: ((alloc.job.namespace, alloc.job.id),))
 ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.node_id,))
+# What the live allocations of each node hold.
+NODE_LOADS: Total[str, Load, Alloc] = Total(ALLOCS, lambda alloc: alloc.node_id, NO_LOAD, _reload)
 # By the first two characters of the ID, so that a page or a prefix never sorts the whole table.
 ALLOCS_BY_PREFIX: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.id[:2],))
 # By namespace, job, the job's create index, group and client status.

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from steppe.state.schema import Index, K, Table, Tally, V
+from steppe.state.schema import Index, K, Table, Tally, Total, V
 from steppe.state.snapshot import EMPTY, Snapshot, View
 
 Change = tuple[Any, Any, Any]  # Key, old row, new row. A missing row is None.
@@ -83,6 +83,8 @@ class Txn(View):
             self._update_index(index, changes)
         for tally in table.tallies:
             self._update_tally(tally, changes)
+        for total in table.totals:
+            self._update_total(total, changes)
 
     def finish(self) -> tuple[Snapshot, Commit]:
         return Snapshot(self.index, self.maps, self.changed_at, self.shrunk_at), Commit(self.index, self.changes)
@@ -90,28 +92,43 @@ class Txn(View):
     def _update_index(self, index: Index[Any, Any], changes: list[Change]) -> None:
         groups_of = index.groups
         moves: dict[Any, dict[Any, bool]] = defaultdict(dict)  # By group and key: whether the row is in it now.
+        shrunk = False
         for key, old, new in changes:
-            before = () if old is None else groups_of(old)
             after = () if new is None else groups_of(new)
-            if before != after:
+            if old is not None:
+                before = groups_of(old)
+                if before == after:
+                    continue
                 for group in before:
-                    moves[group][key] = False
-                    self.shrunk_at[index] = self.index
-                for group in after:
-                    moves[group][key] = True
+                    moves[group][key], shrunk = False, True
+            for group in after:
+                moves[group][key] = True
         if not moves:
             return
+        if shrunk:
+            self.shrunk_at[index] = self.index
         with self.maps.get(index, EMPTY).mutate() as draft:
             for group, moved in moves.items():
-                members = draft.get(group, EMPTY).update(moved)
-                if False in moved.values():
-                    for key in (key for key, stays in moved.items() if not stays):
+                draft[group] = members = draft.get(group, EMPTY).update(moved)
+                if shrunk:
+                    for key in [key for key, stays in moved.items() if not stays]:
                         members = members.delete(key)
-                if members:
                     draft[group] = members
-                else:
-                    draft.pop(group, None)
+                    if not members:
+                        del draft[group]
             self.maps[index] = draft.finish()
+
+    def _update_total(self, total: Total[Any, Any, Any], changes: list[Change]) -> None:
+        group_of, zero, moved = total.group, total.zero, total.moved
+        with self.maps.get(total, EMPTY).mutate() as draft:
+            for _, old, new in changes:
+                group = group_of(new or old)
+                before = draft.get(group, zero)
+                if (after := moved(before, old, new)) is not before:
+                    draft[group] = after
+                    if old is not None and after == zero:
+                        del draft[group]
+            self.maps[total] = draft.finish()
 
     def _update_tally(self, tally: Tally[Any, Any], changes: list[Change]) -> None:
         groups_of = tally.groups
