@@ -12,8 +12,8 @@ from steppe.model.record import replace
 from steppe.model.volume import Capability, Secrets
 from steppe.model.volume_attachment import MOVES, Attachment, Event, IllegalMove, State, advance
 from steppe.server import allocs, nodes
-from steppe.server.volumes.waits import alloc_waits, attachment_waits
 from steppe.state.tables import NAMESPACES
+from steppe.state.volume_waits import alloc_waits, attachment_waits
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
 from tests.sim.storage import MANY, StorageCluster, csi, on_node

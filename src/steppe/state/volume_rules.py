@@ -4,7 +4,8 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from steppe.model.alloc import Alloc, ClientStatus, JobKey, VolumeBinding, VolumeKind
+from steppe.model.alloc import Alloc, ClientStatus, VolumeBinding, VolumeKind
+from steppe.model.job.volumes import VolumeRequest
 from steppe.model.node import Node
 from steppe.model.record import SECOND_NS
 from steppe.model.slot import SlotKey, slot_key
@@ -21,7 +22,7 @@ from steppe.model.volume import (
 )
 from steppe.model.volume_attachment import ON_NODE, Attachment
 from steppe.state.snapshot import View
-from steppe.state.tables import NODES
+from steppe.state.tables import JOB_VERSIONS, NODES, version_key
 from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
     ATTACHMENTS_BY_NODE,
@@ -41,6 +42,12 @@ class Obstacle:
 
     reason: str
     sentence: str
+
+
+def request_of(view: View, alloc: Alloc, label: str) -> VolumeRequest | None:
+    job = view.get(JOB_VERSIONS, version_key(alloc.job))
+    group = job.group(alloc.group) if job else None
+    return group.volumes.get(label) if group else None
 
 
 def use_of(binding: VolumeBinding) -> Use:
@@ -158,7 +165,7 @@ def csi_volumes_on(view: View, node_id: str, plugin_id: str, leaving: Container[
     for alloc in view.find(CSI_ALLOCS_BY_NODE, node_id):
         if alloc.id not in leaving:
             for binding in alloc.volumes:
-                key: JobKey = (alloc.job.namespace, binding.volume_id)
+                key = (alloc.job.namespace, binding.volume_id)
                 volume = view.get(CSI_VOLUMES, key) if binding.kind is VolumeKind.CSI else None
                 if volume is not None and volume.plugin_id == plugin_id:
                     keys.add(key)

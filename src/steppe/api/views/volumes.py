@@ -11,12 +11,12 @@ from steppe.model.alloc import VolumeKind
 from steppe.model.node import Node, PluginInfo
 from steppe.model.volume import Capability, CsiVolume, HostVolume, StickyClaim, Topology, Use, VolumeState
 from steppe.server.volumes.csi import needs_controller
-from steppe.server.volumes.steps import last_failure
-from steppe.server.volumes.waits import attachment_waits
 from steppe.specs.job.encode import encode_block
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NODES
 from steppe.state.volume_rules import csi_users, host_users, uses_by
+from steppe.state.volume_steps import last_failure
+from steppe.state.volume_waits import attachment_waits
 from steppe.state.volumes import (
     ATTACHMENTS_BY_VOLUME,
     CONTROLLERS_BY_PLUGIN,

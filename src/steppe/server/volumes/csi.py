@@ -13,11 +13,11 @@ from steppe.model.volume import CsiVolume, Secrets, VolumeKey, VolumeState
 from steppe.server.volumes.checks import check_csi_volume
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
 from steppe.server.volumes.outcomes import forgive
-from steppe.server.volumes.steps import Action, Step, held_sentence, last_failure
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NAMESPACES
 from steppe.state.transaction import Txn
 from steppe.state.volume_rules import csi_users, is_silent
+from steppe.state.volume_steps import Action, Step, held_sentence, last_failure
 from steppe.state.volumes import (
     ATTACHMENTS,
     ATTACHMENTS_BY_VOLUME,

@@ -13,8 +13,8 @@ from steppe.rpc.volumes import NodeAction, NodeCall
 from steppe.server.store import Store
 from steppe.server.volumes import outcomes
 from steppe.server.volumes.remote import Controller, Locks, Remote
-from steppe.server.volumes.steps import Action, Step
 from steppe.state.transaction import Txn
+from steppe.state.volume_steps import Action, Step
 from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
 
 _UNANSWERED: Final = {Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE, Code.CANCELLED, Code.ABORTED}

@@ -19,7 +19,7 @@ from steppe.model.volume import (
     reaches,
 )
 from steppe.state.snapshot import View
-from steppe.state.tables import JOB_VERSIONS, NODES, version_key
+from steppe.state.tables import NODES
 from steppe.state.transaction import Txn
 from steppe.state.volume_rules import (
     csi_obstacle,
@@ -28,6 +28,7 @@ from steppe.state.volume_rules import (
     describe_claim,
     host_obstacle,
     host_users,
+    request_of,
     use_of,
 )
 from steppe.state.volumes import (
@@ -43,12 +44,6 @@ from steppe.state.volumes import (
     HOST_VOLUMES_BY_MAKER,
     HOST_VOLUMES_BY_NAME,
 )
-
-
-def request_of(view: View, alloc: Alloc, label: str) -> VolumeRequest | None:
-    job = view.get(JOB_VERSIONS, version_key(alloc.job))
-    group = job.group(alloc.group) if job else None
-    return group.volumes.get(label) if group else None
 
 
 def volume_conflict(view: View, alloc: Alloc, leaving: Container[str] = ()) -> str | None:

@@ -15,7 +15,8 @@ from steppe.model.node import Node
 from steppe.model.record import SECOND_NS
 from steppe.model.volume import VolumeState
 from steppe.server.sources import Pacer
-from steppe.server.volumes import outcomes, steps
+from steppe.server.volumes import outcomes
+from steppe.state import volume_steps as steps
 from steppe.state.snapshot import Snapshot, View
 from steppe.state.tables import ALLOCS, NODES
 from steppe.state.transaction import Commit

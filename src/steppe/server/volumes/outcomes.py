@@ -9,10 +9,10 @@ from steppe.model.volume import Failure, Use, VolumeKey
 from steppe.model.volume_attachment import Attachment, Event, Mount, State, advance
 from steppe.rpc.volumes import NodeVolume
 from steppe.server.evals import wake_jobs
-from steppe.server.volumes.steps import Action, Step, next_change, restage
 from steppe.state.allocs import save_allocs, stop_alloc
 from steppe.state.tables import ALLOCS, NODES
 from steppe.state.transaction import Txn
+from steppe.state.volume_steps import Action, Step, next_change, restage
 from steppe.state.volumes import ATTACHMENTS
 
 DOUBT_NS: Final = 30 * SECOND_NS

@@ -3,10 +3,10 @@
 from steppe.model.alloc import Alloc, VolumeKind
 from steppe.model.volume import VolumeState
 from steppe.model.volume_attachment import Attachment, State
-from steppe.server.volumes.steps import admit, last_failure
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS
 from steppe.state.volume_rules import fence_sentence
+from steppe.state.volume_steps import admit, last_failure
 from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES, HOST_VOLUMES
 
 

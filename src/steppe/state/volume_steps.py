@@ -20,10 +20,17 @@ from steppe.model.volume import (
     offers,
 )
 from steppe.model.volume_attachment import MOVES, Attachment, Event, Mount, State, advance
-from steppe.server.volumes.hooks import request_of
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES, version_key
-from steppe.state.volume_rules import can_fence_now, csi_users, fence_sentence, is_silent, lease_fence_ns, uses_by
+from steppe.state.volume_rules import (
+    can_fence_now,
+    csi_users,
+    fence_sentence,
+    is_silent,
+    lease_fence_ns,
+    request_of,
+    uses_by,
+)
 from steppe.state.volumes import (
     ATTACHMENTS,
     ATTACHMENTS_BY_NODE,
