@@ -4,11 +4,10 @@ from hypothesis import strategies as st
 
 from steppe.client import health, holdback
 from steppe.client.environment import TaskEnv, build_env
-from steppe.client.events import duration_text
 from steppe.client.fingerprint import fingerprint
 from steppe.client.restarts import Budget, Cause, judge
 from steppe.errors import Invalid
-from steppe.hcl.units import parse_duration
+from steppe.hcl.units import format_duration, parse_duration
 from steppe.model.alloc import Alloc, Cores, JobRef, Port, Resources, TaskPhase, TaskState, VolumeBinding, VolumeKind
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.policies import RestartPolicy, UpdateStrategy
@@ -49,7 +48,7 @@ def test_with_the_attempts_spent(cause, may_finish, expected):
 
 @given(st.integers(0, 10**15))
 def test_durations_read_back(duration_ns):
-    assert parse_duration(duration_text(duration_ns)) == duration_ns
+    assert parse_duration(format_duration(duration_ns)) == duration_ns
 
 
 def test_failing_checks_and_restarts_put_health_off():

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 
 from steppe.client.drivers.base import ExitResult, StartError
+from steppe.hcl.units import format_duration
 from steppe.model.alloc import TaskEvent
-from steppe.model.record import HOUR_NS, MINUTE_NS, SECOND_NS
 
 MAX_EVENTS = 10
 MAX_TEXT = 4096
@@ -57,36 +57,17 @@ def terminated(result: ExitResult) -> TaskEvent:
 
 
 def restarting(delay_ns: int, reason: str) -> TaskEvent:
-    text = f"Task restarting in {duration_text(delay_ns)}"
+    text = f"Task restarting in {format_duration(delay_ns)}"
     if reason and reason != "Restart within policy":
         text = f"{reason} - {text}"
     return event("Restarting", text, {"restart_reason": reason, "start_delay": str(delay_ns)})
 
 
 def killing(timeout_ns: int) -> TaskEvent:
-    timeout = duration_text(timeout_ns)
+    timeout = format_duration(timeout_ns)
     return event("Killing", f"Sent interrupt. Waiting {timeout} before force killing", {"kill_timeout": timeout})
 
 
 def shutdown_delay(delay_ns: int) -> TaskEvent:
-    text = f"Waiting for shutdown_delay of {duration_text(delay_ns)} before killing the task."
+    text = f"Waiting for shutdown_delay of {format_duration(delay_ns)} before killing the task."
     return event("Waiting for shutdown delay", text)
-
-
-def duration_text(duration_ns: int) -> str:
-    """As Go prints it: "1h0m0s", "1.5s", "250ms"."""
-    if duration_ns <= 0:
-        return "0s"
-    for unit, size in (("ns", 1), ("µs", 1000), ("ms", 1_000_000)):
-        if duration_ns < size * 1000:
-            return _decimal(duration_ns, size) + unit
-    hours, rest = divmod(duration_ns, HOUR_NS)
-    minutes, rest = divmod(rest, MINUTE_NS)
-    return (
-        (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "") + _decimal(rest, SECOND_NS) + "s"
-    )
-
-
-def _decimal(value: int, unit: int) -> str:
-    whole, fraction = divmod(value, unit)
-    return f"{whole}.{str(unit + fraction)[1:]}".rstrip("0").rstrip(".") if fraction else str(whole)

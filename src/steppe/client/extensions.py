@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 
+from steppe.client.credentials.identities import Identities
+from steppe.client.credentials.secret_blocks import SecretBlocks
+from steppe.client.credentials.task_api import TaskApis
+from steppe.client.credentials.vault_tokens import VaultTokens
 from steppe.client.hooks import Extension, NodeContext
 from steppe.client.steps.deadlines import Deadlines
 from steppe.client.steps.disk import EphemeralDisks
 from steppe.client.steps.files import Artifacts, Folders
 from steppe.client.steps.network import AllocNetworks
+from steppe.client.stores.hub import Stores
+from steppe.client.templates.extension import Templates
 from steppe.client.volumes.extension import Volumes
 
 EXTENSIONS: tuple[Callable[[NodeContext], Extension], ...] = (
@@ -14,6 +20,12 @@ EXTENSIONS: tuple[Callable[[NodeContext], Extension], ...] = (
     EphemeralDisks,
     Volumes,
     AllocNetworks,
+    Stores,
+    Identities,
+    TaskApis,
+    VaultTokens,
+    SecretBlocks,
     Artifacts,
+    Templates,
     Deadlines,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from steppe.client.events import duration_text
+from steppe.hcl.units import format_duration
 from steppe.model.alloc import TaskPhase, TaskState
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
@@ -63,7 +63,7 @@ def examine(
     if now_ns < deadline_ns:
         return Finding(None, look_again_ns=min(next_ns, deadline_ns))
     what = "Checks not passing" if running and checks_ns is None else "Task not running"
-    steady, deadline = duration_text(policy.min_healthy_time_ns), duration_text(policy.healthy_deadline_ns)
+    steady, deadline = format_duration(policy.min_healthy_time_ns), format_duration(policy.healthy_deadline_ns)
     return Finding(False, f"{what} for min_healthy_time of {steady} by healthy_deadline of {deadline}")
 
 

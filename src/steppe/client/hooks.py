@@ -95,6 +95,7 @@ class TaskContext(Protocol):
     folder: TaskFolder
     # What hooks add to the next launch, each under a name of its own.
     extra_env: dict[str, Mapping[str, str]]
+    extra_facts: dict[str, str]  # Known to `${...}`, but not set in the environment.
     mounts: dict[str, tuple[Mount, ...]]
     devices: dict[str, tuple[Device, ...]]
 

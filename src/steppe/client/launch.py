@@ -30,7 +30,8 @@ def task_env(run: TaskContext, *, host_paths: bool) -> TaskEnv:
     given |= zip(("NOMAD_ALLOC_DIR", "NOMAD_TASK_DIR", "NOMAD_SECRETS_DIR"), seen, strict=True)
     added = {name: value for variables in run.extra_env.values() for name, value in variables.items()}
     meta = environment.combined_meta(owner.job, owner.group.meta, task.meta)
-    return environment.build_env(given, environment.node_facts(owner.client.node, config.region), meta, task.env, added)
+    facts = environment.node_facts(owner.client.node, config.region) | run.extra_facts
+    return environment.build_env(given, facts, meta, task.env, added)
 
 
 def _alloc_variables(owner: AllocContext, task_name: str) -> dict[str, str]:

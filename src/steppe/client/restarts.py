@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from steppe.client.events import duration_text
+from steppe.hcl.units import format_duration
 from steppe.model.job.job import Job
 from steppe.model.job.policies import RestartPolicy
 from steppe.model.job.task import Task
@@ -55,6 +55,6 @@ def judge(
         return Verdict(budget, left_ns, "Exceeded allowed attempts, applying a delay")
     if policy.attempts <= 0:
         return Verdict(budget, None, "Policy allows no restarts", failed=True)
-    interval = duration_text(policy.interval_ns)
+    interval = format_duration(policy.interval_ns)
     reason = f'Exceeded allowed attempts {policy.attempts} in interval {interval} and mode is "fail"'
     return Verdict(budget, None, reason, failed=True)

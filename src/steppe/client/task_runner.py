@@ -49,6 +49,7 @@ class TaskRunner:
         self.owner, self.name, self.folder = owner, name, owner.folder.task(name)
         self.key = f"{owner.alloc.id}/{name}"
         self.extra_env: dict[str, Mapping[str, str]] = {}
+        self.extra_facts: dict[str, str] = {}
         self.mounts: dict[str, tuple[Mount, ...]] = {}
         self.devices: dict[str, tuple[Device, ...]] = {}
         self.stored = stored or StoredTask(

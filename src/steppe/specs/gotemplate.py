@@ -61,8 +61,12 @@ class Template:
 
     def render(self, data: object = None) -> str:
         """A `SteppeError` from one of the functions passes through as it is."""
+        return self.render_part(self._parsed.name, data)
+
+    def render_part(self, name: str, data: object = None) -> str:
+        """Renders what the text has defined under `name`."""
         try:
-            return self._parsed.render(data)
+            return self._parsed.render_template(name, data)
         except (gotpl.TemplateError, RecursionError, MemoryError) as error:
             if isinstance(error.__cause__, SteppeError):
                 raise error.__cause__ from None

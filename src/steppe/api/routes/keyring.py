@@ -1,7 +1,7 @@
 """The keyring, and the public keys by which others verify workload identities."""
 
 from steppe.api.call import Call
-from steppe.api.permissions import MANAGEMENT, PUBLIC
+from steppe.api.permissions import PUBLIC, Permission, Scope
 from steppe.api.table import Routes
 from steppe.api.views.common import Json
 from steppe.errors import NotFound
@@ -13,20 +13,24 @@ ROUTES = Routes()
 JWKS_PATH = "/.well-known/jwks.json"
 
 
-@ROUTES.get("/v1/operator/keyring/keys", "List the keyring's keys", MANAGEMENT)
+def _to(verb: str) -> Permission:
+    return Permission(Scope.OPERATOR, (f"keyring-{verb}",))
+
+
+@ROUTES.get("/v1/operator/keyring/keys", "List the keyring's keys", _to("read"))
 async def keys(call: Call) -> list[Json]:
     await call.server.keyring.active()
     return await call.read(lambda view: [_key_document(key) for key in view.ordered(KEYS)])
 
 
-@ROUTES.put("/v1/operator/keyring/rotate", "Add a key to the keyring", MANAGEMENT, "full", "publish_time")
+@ROUTES.put("/v1/operator/keyring/rotate", "Add a key to the keyring", _to("rotate"), "full", "publish_time")
 async def rotate(call: Call) -> Json:
     key = await call.server.keyring.rotate(full=call.flag("full"), publish_time_ns=call.number("publish_time"))
     call.index = call.view.index
     return {"Key": _key_document(key), "Index": call.index}
 
 
-@ROUTES.delete("/v1/operator/keyring/key/{key}", "Remove a key from the keyring", MANAGEMENT, "force")
+@ROUTES.delete("/v1/operator/keyring/key/{key}", "Remove a key from the keyring", _to("delete"), "force")
 async def remove(call: Call) -> Json:
     await call.server.keyring.remove(call.path("key"), force=call.flag("force"))
     call.index = call.view.index

@@ -1,7 +1,7 @@
 """The Consul agent that the `consul` block names."""
 
 import base64
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from steppe.client.stores.http import JsonApi, Reply, Tls
@@ -38,12 +38,12 @@ class Consul(JsonApi):
         }
         return await self.send(method, path, body, params or {}, headers, config.timeout_ns / SECOND_NS + wait_s)
 
-    async def follow(self, path: str, params: tuple[tuple[str, str], ...], token: str = "") -> AsyncIterator[Any]:
+    async def follow(self, path: str, params: tuple[tuple[str, str], ...]) -> AsyncGenerator[Any, None]:
         """What is at `path` now, and again whenever it may have changed."""
         index = 0
         while True:
             asked = [*params, ("index", str(index)), ("wait", f"{WAIT_S}s")]
-            reply = await self.call("GET", path, params=asked, token=token, wait_s=WAIT_S * 1.1 if index else 0)
+            reply = await self.call("GET", path, params=asked, wait_s=WAIT_S * 1.1 if index else 0)
             # An index that goes back means that Consul's state was restored.
             index = 0 if reply.index < index else max(reply.index, 1)
             yield reply.data

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from steppe.model.job.group import TaskGroup
-from steppe.model.job.identity import DEFAULT_IDENTITY, Consul
+from steppe.model.job.identity import Consul
 from steppe.model.job.job import Job
 from steppe.model.job.task import Task
 from steppe.specs.drivers.config import SCHEMAS, unsupported_keys
@@ -48,10 +48,6 @@ def _in_consul(consul: Consul | None) -> Iterator[str]:
 def _in_task(task: Task) -> list[str]:
     resources = task.resources
     used = {
-        "template": task.templates,
-        "vault": task.vault,
-        "secret": task.secrets,
-        "identity": task.identities or task.identity != DEFAULT_IDENTITY,
         "a Vault cluster other than the default": task.vault and task.vault.cluster != "default",
         "connect": task.kind,
         "device": resources.devices,
@@ -61,6 +57,9 @@ def _in_task(task: Task) -> list[str]:
     found = [feature for feature, value in used.items() if value]
     sources = (_FOREIGN_SOURCE.match(artifact.getter_source) for artifact in task.artifacts)
     found += [f"an artifact from {source[1]}" for source in sources if source]
+    found += [
+        f'the secret provider "{each.provider}"' for each in task.secrets if each.provider not in ("nomad", "vault")
+    ]
     if task.driver and task.driver not in SCHEMAS:
         found.append(f'the driver "{task.driver}"')
     found += [f"{task.driver}'s config.{key}" for key in unsupported_keys(task.driver, task.config)]

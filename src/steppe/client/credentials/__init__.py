@@ -1,0 +1,1 @@
+"""What a task proves itself with: identities, its Vault token, and the task API."""

@@ -1,0 +1,131 @@
+"""A task's `vault` block: it logs in with its identity, and its token is renewed while it lives."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Collection
+
+from steppe.client.credentials.files import write_token
+from steppe.client.credentials.identities import sign
+from steppe.client.drivers.base import StartError
+from steppe.client.hooks import NodeContext, TaskContext, TaskHook
+from steppe.client.reactions import ReactingExtension, ReactingHook, Reaction
+from steppe.client.stores.feeds import backoff_s
+from steppe.client.stores.hub import stores_of
+from steppe.client.stores.vault import VaultSession
+from steppe.errors import Invalid, SteppeError, Unavailable
+from steppe.model.job.identity import Vault
+from steppe.model.record import Record
+from steppe.model.workload import VAULT_IDENTITY
+
+TOKENS = "vault tokens"
+REVOKE_TIMEOUT_S = 3.0
+NO_VAULT = (
+    "Vault: the task has a vault block, but this client has no Vault. "
+    "Set `enabled` and `address` in the `vault` block of the client's agent file."
+)
+
+
+class Token(Record, frozen=True):
+    secret: str
+    lease_s: int
+    renewable: bool
+
+    def __repr__(self) -> str:
+        return "Token(...)"
+
+
+class VaultTokens(ReactingExtension):
+    """Tokens are stored, so that the agent's restart costs no task its token, or its leases."""
+
+    name = "vault"
+
+    def __init__(self, client: NodeContext) -> None:
+        super().__init__(client)
+        self.tokens: dict[str, Token] = {}
+
+    async def open(self, alloc_ids: Collection[str]) -> None:
+        await super().open(alloc_ids)
+        for key, token in (await self.client.state.load(TOKENS, Token)).items():
+            if key.partition("/")[0] in alloc_ids:
+                self.tokens[key] = token
+            else:
+                self.client.state.delete(TOKENS, key)
+
+    def task_hook(self, task: TaskContext) -> TaskHook | None:
+        return None if task.task.vault is None else _VaultHook(self, task, task.task.vault)
+
+
+class _VaultHook(ReactingHook):
+    def __init__(self, extension: VaultTokens, task: TaskContext, block: Vault) -> None:
+        super().__init__(extension, task)
+        self._block, self._client, self._stores = block, task.owner.client, stores_of(task)
+        self._token = extension.tokens.pop(self.key, None)
+        self._restored = self._token is not None
+        self._session: VaultSession | None = None
+        if self._stores.vault is not None:
+            self._session = VaultSession(self._stores.vault, block.namespace or self._client.config.vault.namespace)
+
+    async def provide(self) -> None:
+        if (session := self._session) is None:
+            raise Invalid(NO_VAULT)
+        self._stores.vault_sessions[self.key] = session
+        if not session.token:
+            self._install(session, self._token or await self._log_in(session, patient=False))
+
+    async def maintain(self) -> None:
+        if (session := self._session) is None or self._block.allow_token_expiration:
+            return
+        while (token := self._token) is not None and token.lease_s:
+            if token.renewable:
+                await session.keep_renewed("auth/token/renew-self", {}, token.lease_s, at_once=self._restored)
+            elif not self._restored:
+                await asyncio.sleep(token.lease_s * 0.85)
+            self._restored = False
+            try:
+                self._install(session, await self._log_in(session, patient=True))
+            except (SteppeError, OSError) as error:
+                self.task.event("Task hook failed", f"Vault: the new token was not written: {error}")
+            self.owe(Reaction(self._block.change_mode, "Vault: new Vault token acquired", self._block.change_signal))
+
+    async def teardown(self) -> None:
+        await super().teardown()
+        self._stores.vault_sessions.pop(self.key, None)
+        self._client.state.delete(TOKENS, self.key)
+        if self._session is not None and self._session.token and not self._block.allow_token_expiration:
+            with contextlib.suppress(SteppeError, TimeoutError):  # Unrenewed, it lapses by itself.
+                async with asyncio.timeout(REVOKE_TIMEOUT_S):
+                    await self._session.call("PUT", "auth/token/revoke-self", {})
+
+    async def _log_in(self, session: VaultSession, *, patient: bool) -> Token:
+        """Waits out an outage. A refusal fails a start, but is no reason to stop a task that runs."""
+        attempts = itertools.count()
+        while True:
+            try:
+                return await self._try_login(session)
+            except SteppeError as error:
+                if not (patient or isinstance(error, Unavailable)):
+                    raise StartError(f"Vault: failed to derive vault token: {error}", recoverable=True) from None
+                self.task.waiting_for(f"a Vault token: {error}")
+            await asyncio.sleep(backoff_s(self._client.config.client.template.vault_retry, next(attempts)))
+
+    async def _try_login(self, session: VaultSession) -> Token:
+        config = self._client.config.vault
+        proof = {"jwt": (await sign(self.task, VAULT_IDENTITY)).token}
+        role = self._block.role or config.create_from_role
+        path = f"auth/{config.jwt_auth_backend_path}/login"
+        reply = await session.call("PUT", path, proof | ({"role": role} if role else {}), anonymous=True)
+        if not (auth := (reply or {}).get("auth")):
+            raise Invalid(f"Vault has no JWT login at {path}")
+        return Token(auth["client_token"], auth["lease_duration"], auth["renewable"])
+
+    def _install(self, session: VaultSession, token: Token) -> None:
+        self._token = token
+        self._client.state.put(TOKENS, self.key, token)
+        if self._block.env:
+            namespace = {"VAULT_NAMESPACE": session.namespace} if session.namespace else {}
+            self.task.extra_env["vault"] = {"VAULT_TOKEN": token.secret, **namespace}
+        if not self._block.disable_file:
+            write_token(self.task, "secrets/vault_token", token.secret)
+        session.token = token.secret
+        session.replaced.announce()

@@ -1,0 +1,1 @@
+"""Templates: files that are rendered from live data, and kept up to date."""

@@ -1,0 +1,133 @@
+"""One `template` block of one task: its text, what it follows, and its file."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from steppe.client.beneath import write_beneath
+from steppe.client.credentials.files import file_owner
+from steppe.client.environment import TaskEnv
+from steppe.client.hooks import TaskContext
+from steppe.client.stores.needs import read_file
+from steppe.client.stores.reading import Reading, Subscriptions
+from steppe.client.templates.env_file import parse_env
+from steppe.client.templates.places import Places
+from steppe.errors import Invalid, SteppeError
+from steppe.model.job.files import Template
+from steppe.model.record import SECOND_NS
+from steppe.specs.agent_config import TemplateConfig
+
+RETRY_S = 30.0  # After an error, such as a full disk.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reading: Reading
+    changed: bool = False
+    error: str = ""
+
+
+class Target:
+    """`render` runs in a thread, and the rest on the event loop."""
+
+    def __init__(self, task: TaskContext, block: Template, host_env: TaskEnv, wake: Callable[[], None]) -> None:
+        self.block, self._wake = block, wake
+        self.subscriptions = Subscriptions(task, self.disturb)
+        self.variables: dict[str, str] = {}
+        self.written = False
+        self.lacks: list[str] = []
+        self._places = Places.of(task)
+        self._place = self._places.to_write(host_env.interpolate(block.dest_path))
+        self._source = self._places.to_read(host_env.interpolate(block.source_path)) if block.source_path else None
+        self._text = None if self._source else block.embedded_tmpl
+        self._mode, user = _mode_of(block), file_owner(task)
+        self._owner = (user[0] if block.uid is None else block.uid, user[1] if block.gid is None else block.gid)
+        self._quiet_s, self._longest_s = _wait_of(block, task.owner.client.config.client.template)
+        self._disturbed_s: tuple[float, float] | None = (0, 0)  # The first and last news since it was rendered.
+        self._retry_s: float | None = None
+        self._adopted = False
+
+    @property
+    def due_s(self) -> float | None:
+        """When to render it, on the loop's clock. `wait` holds back only a change."""
+        if self._disturbed_s is None:
+            return self._retry_s
+        first_s, last_s = self._disturbed_s
+        return min(last_s + self._quiet_s, first_s + self._longest_s) if self.written and not self.lacks else 0
+
+    def disturb(self) -> None:
+        now_s = asyncio.get_running_loop().time()
+        self._disturbed_s = (now_s if self._disturbed_s is None else self._disturbed_s[0], now_s)
+        self._wake()
+
+    def adopt(self) -> None:
+        """Takes up the file that an earlier run of the agent wrote, if it is still there."""
+        if (content := self._on_disk()) is not None:
+            self.variables = self._variables_in(content)
+            self.written = self._adopted = True
+            if self.block.once:
+                self._disturbed_s = None
+
+    def begin(self) -> Reading:
+        self._disturbed_s = None
+        return Reading(self.subscriptions)
+
+    def render(self, reading: Reading, env: TaskEnv) -> Outcome:
+        from steppe.client.templates import rendering  # Late, so that a client with no templates never loads it.
+
+        try:
+            output = rendering.render(self.block, self._source_text(), reading, env, self._places)
+            # With no data to follow, it could differ only by chance or by the clock, and must not restart its task.
+            if output is None or (self._adopted and not reading.asked):
+                return Outcome(reading)
+            variables = self._variables_in(output)
+            if changed := output != self._on_disk():
+                write_beneath(*self._place, output, self._mode, self._owner)
+        except (SteppeError, OSError) as error:
+            return Outcome(reading, error=f"{self.block.dest_path}: {error}")
+        self.variables = variables
+        return Outcome(reading, changed)
+
+    def finish(self, outcome: Outcome) -> None:
+        self.lacks = outcome.reading.missing
+        self._retry_s = asyncio.get_running_loop().time() + RETRY_S if outcome.error else None
+        if self.subscriptions.settle(outcome.reading):
+            self._disturbed_s = (0, 0)  # A feed that it has joined may have its answer already.
+        if not (self.lacks or outcome.error):
+            self.written = True
+            if self.block.once:
+                self.subscriptions.close()
+                self._disturbed_s = None
+
+    def _source_text(self) -> str:
+        if self._text is None and self._source is not None:
+            if (content := read_file(*self._source)) is None:
+                raise Invalid(f"failed to read template: there is no file {self.block.source_path}")
+            self._text = content.decode(errors="surrogateescape")
+        return self._text or ""
+
+    def _on_disk(self) -> bytes | None:
+        try:
+            return read_file(*self._place)
+        except SteppeError:  # The task has put something else there, which the next write replaces or refuses.
+            return None
+
+    def _variables_in(self, content: bytes) -> dict[str, str]:
+        return parse_env(content.decode(errors="surrogateescape")) if self.block.envvars else {}
+
+
+def _mode_of(block: Template) -> int:
+    mode = int(block.perms or "644", 8)
+    if mode & ~0o1777:
+        raise Invalid(f"{block.dest_path}: perms {block.perms} asks for a setuid or setgid file, which is refused")
+    return mode
+
+
+def _wait_of(block: Template, config: TemplateConfig) -> tuple[float, float]:
+    least_ns, most_ns = (config.wait.min_ns, config.wait.max_ns) if config.wait else (0, 0)
+    if block.wait is not None:
+        least_ns = least_ns if block.wait.min_ns is None else block.wait.min_ns
+        most_ns = block.wait.max_ns or 4 * least_ns
+        if (bounds := config.wait_bounds) is not None:
+            least_ns, most_ns = max(least_ns, bounds.min_ns), min(max(most_ns, bounds.min_ns), bounds.max_ns)
+    return least_ns / SECOND_NS, most_ns / SECOND_NS
