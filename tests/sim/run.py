@@ -4,7 +4,7 @@ import logging
 import sys
 import traceback
 
-from tests.sim.story import Story
+from tests.sim.volume_story import VolumeStory
 
 
 def main(first, count, verbose):
@@ -12,7 +12,7 @@ def main(first, count, verbose):
     failed = 0
     for seed in range(first, first + count):
         try:
-            Story(seed, print if verbose else None).play()
+            VolumeStory(seed, print if verbose else None).play()
         except Exception as error:
             failed += 1
             print(traceback.format_exc() if verbose else f"seed {seed}: {str(error)[:200]}", flush=True)

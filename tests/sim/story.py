@@ -18,14 +18,17 @@ RETRY = block("reschedule", delay="5s", delay_function="exponential", max_delay=
 
 
 class Story:
-    cluster_type = SimCluster
+    names = ("service1", "service1", "service2", "batch", "system", "sysbatch")
 
     def __init__(self, seed, tell=None):
-        self.sim, self._tell = self.cluster_type(seed), tell or (lambda line: None)
+        self.sim, self._tell = self.new_cluster(seed), tell or (lambda line: None)
         self.rng = self.sim.rng
         self.specs = {}  # The arguments of `job`, by name.
         self.finished = set()  # Slots of batch work that completed, and whose job has not changed since.
         self.sim.checks.append(self.check_finished_work)
+
+    def new_cluster(self, seed):
+        return SimCluster(seed)
 
     def play(self):
         with self.sim:
@@ -68,7 +71,8 @@ class Story:
 
     def join(self):
         if len(self.sim.nodes) < 5:
-            self.sim.add_node(f"n{len(self.sim.nodes)}", memory=self.rng.choice((1000, 2000)), ports=6)
+            number, memory = len(self.sim.nodes), self.rng.choice((1000, 2000))
+            self.sim.add_node(f"n{number}", memory=memory, ports=6, datacenter=f"dc{number % 2}")
 
     def new_spec(self, name):
         pick, kind = self.rng.choice, name.rstrip("12")
@@ -96,7 +100,7 @@ class Story:
         } | pick(({}, {}, {}, {}, {"sick": 1}, {"crash_s": 4}))
 
     def submit(self):
-        name = self.rng.choice(("service1", "service1", "service2", "batch", "system", "sysbatch"))
+        name = self.rng.choice(self.names)
         fresh = self.new_spec(name)
         changed = self.rng.choice((fresh, {"top": fresh["top"]}, {"version": fresh["version"]}))
         self.specs[name] = spec = self.specs[name] | changed if name in self.specs and changed is not fresh else fresh
@@ -253,8 +257,9 @@ class Story:
             deployment = self.sim.deployment(stored.id)
             if deployment and deployment.job.version == stored.version and deployment.groups["g"].awaits_promotion:
                 continue  # It is an older version that lacks room.
-            roomy = [name for name in ([node_id] if node_id else self.sim.nodes) if self.has_room(name, group)]
-            assert not roomy or self.is_excused(stored, index), f"{stored.id}[{index}] would fit on {roomy}"
+            candidates = [node_id] if node_id else self.nodes_in_reach(stored, index)
+            roomy = [name for name in candidates if self.has_room(name, group)]
+            assert not roomy, f"{stored.id}[{index}] would fit on {roomy}"
 
     def has_room(self, name, group):
         node = self.sim.node(name)
@@ -265,5 +270,5 @@ class Story:
         ports_left = 80 not in taken if asked == [80] else not asked or len({*taken} - {80}) < 6
         return memory_mb <= node.resources.memory_mb and ports_left
 
-    def is_excused(self, stored, index):
-        return False
+    def nodes_in_reach(self, stored, index):
+        return list(self.sim.nodes)

@@ -13,6 +13,7 @@ from steppe.scheduler.placer import Placer
 from steppe.scheduler.schedule import Planner, Steps, on_a_still_fleet
 from steppe.state.snapshot import View
 from steppe.state.tables import NODES
+from steppe.state.volume_waits import alloc_waits
 
 _DIAGNOSES = 50  # For each group. Further replicas are counted with the last one.
 
@@ -91,7 +92,9 @@ class _Explainer(Planner):
                 node = self.view.get(NODES, alloc.node_id)
                 where = f"it is placed on node {(node and node.name) or alloc.node_id[:8]}"
                 remedy = f"`steppe alloc status {alloc.id[:8]}` shows its events"
-                yield self._waiting(alloc.group, alloc.index, "pending", f"{where}, {_progress(alloc)}", remedy)
+                waits = alloc_waits(self.view, alloc)
+                progress = f"but {'; '.join(waits)}" if waits else _progress(alloc)
+                yield self._waiting(alloc.group, alloc.index, "pending", f"{where}, {progress}", remedy)
 
     def _waiting(self, group: str, index: int, state: str, waits_for: str, remedy: str) -> Waiting:
         return Waiting(f"{self.job_key[1]}.{group}[{index}]", group, index, 1, state, waits_for, remedy=remedy)

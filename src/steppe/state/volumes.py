@@ -76,3 +76,5 @@ def _node_with_csi(alloc: Alloc) -> tuple[str, ...]:
 ALLOCS_BY_VOLUME: Index[tuple[VolumeKind, str, str], Alloc] = Index(ALLOCS, _volumes_in_use)
 # Live allocations that have a CSI volume.
 CSI_ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, _node_with_csi)
+# Once for each volume of those allocations: a quick upper bound for a node's attach limit.
+BINDINGS_BY_NODE: Tally[str, Alloc] = Tally(ALLOCS, lambda a: _node_with_csi(a) * len(a.volumes) if a.volumes else ())

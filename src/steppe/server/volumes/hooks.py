@@ -35,6 +35,7 @@ from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
     ATTACHMENTS,
     ATTACHMENTS_BY_NODE,
+    BINDINGS_BY_NODE,
     CLAIMS,
     CLAIMS_BY_JOB,
     CLAIMS_BY_VOLUME,
@@ -80,7 +81,11 @@ def _csi_conflict(view: View, alloc: Alloc, binding: VolumeBinding, leaving: Con
     plugin = node.csi_nodes.get(plugin_id) if node else None
     if plugin is None or not reaches(plugin.topology, topologies):
         return f'the node cannot reach volume "{binding.volume_id}"'
-    if plugin.max_volumes:
+    if (
+        0
+        < plugin.max_volumes
+        <= view.count(ATTACHMENTS_BY_NODE, alloc.node_id) + view.count(BINDINGS_BY_NODE, alloc.node_id)
+    ):
         held = csi_volumes_on(view, alloc.node_id, plugin_id, leaving)
         if key not in held and len(held) >= plugin.max_volumes:
             return f"the node has all the volumes that plugin {plugin_id} allows"

@@ -1,0 +1,48 @@
+"""The random story, with two more jobs: one on CSI volumes whose plugin has faults, and one on sticky host volumes."""
+
+import re
+
+from steppe.state.volumes import CLAIMS_BY_JOB, HOST_VOLUMES
+from tests.sim.storage import StorageCluster, csi, host
+from tests.sim.story import Story
+
+
+class VolumeStory(Story):
+    names = (*Story.names, "disks", "disks", "sticky")
+
+    def new_cluster(self, seed):
+        return StorageCluster(seed, attaches=seed % 3 > 0)
+
+    def begin(self):
+        super().begin()
+        for name in self.sim.nodes:
+            self.sim.host_volume("data", name)
+        self.sim.set_faults(self.rng.choice((0, 0.1, 0.3)))
+        self.on_purge = self.rng.choice(("retain", "delete"))
+
+    def new_spec(self, name):
+        if name not in ("disks", "sticky"):
+            return super().new_spec(name)
+        spec = super().new_spec("service")
+        volume = csi("pg", per_alloc=True, create={"on_purge": self.on_purge})
+        without_canaries = re.sub(r"(canary|auto_promote) = .*", "", spec["group"])
+        return spec | {"group": without_canaries + (volume if name == "disks" else host("data", sticky=True))}
+
+    def heal(self):
+        self.sim.set_faults(0)
+        super().heal()
+
+    def check_calm(self):
+        assert not self.sim.leftovers(), self.sim.leftovers()
+        super().check_calm()
+
+    def nodes_in_reach(self, stored, index):
+        sim = self.sim
+        if stored.id == "disks" and (volume := sim.volume(f"pg[{index}]")) is not None:
+            return [name for name, node in sim.nodes.items() if {"zone": node.zone} in volume.topologies]
+        if stored.id == "sticky":
+            claims = sim.view.find(CLAIMS_BY_JOB, stored.key)
+            taken = {claim.volume_id for claim in claims}
+            free = [volume.node_id for volume in sim.view.rows(HOST_VOLUMES) if volume.id not in taken]
+            return [claim.node_id for claim in claims if claim.index == index] or free
+        return list(sim.nodes)
