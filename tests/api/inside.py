@@ -6,6 +6,7 @@ import contextlib
 from aiohttp.test_utils import TestClient, TestServer
 
 from steppe.api.app import make_app
+from steppe.api.authorisers import StoredTokens
 from steppe.api.events import EventLog
 from steppe.api.host import Host
 from steppe.api.table import load_routes
@@ -69,12 +70,14 @@ class Served:
 
 
 @contextlib.asynccontextmanager
-async def serve_in_process():
+async def serve_in_process(**settings):
     """It has one node, on which nothing ever starts."""
-    config = AgentConfig(name="inside", server=ServerConfig(enabled=True, heartbeat_grace_ns=HOUR_NS))
+    config = AgentConfig(name="inside", server=ServerConfig(enabled=True, heartbeat_grace_ns=HOUR_NS), **settings)
     server = Server(config, MemoryJournal(), check=check_transaction)
     await server.open()
     host = Host(config, server, events=EventLog(100), routes=load_routes(), rpc_address="127.0.0.1:1")
+    if config.acl.enabled:
+        host.authoriser = StoredTokens(server.acls)
     running = asyncio.create_task(server.run())
     try:
         await server.ready()

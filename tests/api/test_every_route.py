@@ -22,7 +22,7 @@ ODD_TEXTS = ["", "-1", "9" * 30, "1e3", "é", "\0", "a b", "((", "*", "²", "tru
 class Only:
     """A caller with every capability in some namespaces, and nothing else."""
 
-    accessor_id = ""
+    accessor_id, access = "", None
 
     def __init__(self, *namespaces):
         self.namespaces = namespaces
@@ -32,6 +32,9 @@ class Only:
 
     def allows(self, permission, subject):
         return permission.scope is Scope.PUBLIC or (permission.scope is Scope.NAMESPACE and subject in self.namespaces)
+
+    def allows_somewhere(self, permission):
+        return permission.scope is Scope.NAMESPACE and bool(self.namespaces)
 
 
 async def real_paths(api):

@@ -19,6 +19,7 @@ class Endpoint:
     hosts: tuple[str, ...]
     port: int
     advertise: str
+    guarded: bool  # By ACLs or by mutual TLS.
 
     @property
     def exposed(self) -> bool:
@@ -38,28 +39,26 @@ class Endpoint:
 
 
 def http_endpoint(config: AgentConfig) -> Endpoint:
-    return _endpoint(config, config.addresses.http, config.ports.http, config.advertise.http)
+    guarded = config.acl.enabled or (config.tls.http and config.tls.verify_https_client)
+    return _endpoint(config.addresses.http or config.bind_addr, config.ports.http, config.advertise.http, guarded)
 
 
 def rpc_endpoint(config: AgentConfig) -> Endpoint:
-    return _endpoint(config, config.addresses.rpc, config.ports.rpc, config.advertise.rpc)
-
-
-def is_guarded(config: AgentConfig) -> bool:
-    """Whether a stranger who reaches the HTTP port is kept out."""
-    return config.acl.enabled or (config.tls.http and config.tls.verify_https_client)
+    guarded = config.acl.enabled or config.tls.rpc
+    return _endpoint(config.addresses.rpc or config.bind_addr, config.ports.rpc, config.advertise.rpc, guarded)
 
 
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _endpoint(config: AgentConfig, own: str, port: int, advertise: str) -> Endpoint:
+def _endpoint(bind: str, port: int, advertise: str, guarded: bool) -> Endpoint:
     if not 0 <= port <= 65535:
         raise Invalid(f"{port} is not a port: `ports` takes numbers from 0 to 65535")
-    default = "0.0.0.0" if is_guarded(config) else LOOPBACK
-    hosts = _expand(own or config.bind_addr).split() or [default]
-    return Endpoint(tuple(dict.fromkeys(host.strip("[]") for host in hosts)), port, _expand(advertise).strip())
+    default = "0.0.0.0" if guarded else LOOPBACK
+    hosts = _expand(bind).split() or [default]
+    unique = tuple(dict.fromkeys(host.strip("[]") for host in hosts))
+    return Endpoint(unique, port, _expand(advertise).strip(), guarded)
 
 
 def _expand(text: str) -> str:

@@ -11,20 +11,25 @@ import os
 import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
 
-from steppe.agent import addresses, collector
+from steppe.agent import addresses, collector, exposure
+from steppe.agent.audit_file import AuditFile
 from steppe.agent.leaving import drain_before_leaving, serve_leavers
 from steppe.agent.logs import configure_logging
 from steppe.agent.systemd import Notifier
 from steppe.api.agent_log import MONITOR, send_log
 from steppe.api.app import make_app
+from steppe.api.audit import AuditLog
+from steppe.api.authorisers import AskTheServer, StoredTokens
+from steppe.api.connections import IDLE_S, Connections
 from steppe.api.host import Host
 from steppe.api.table import load_routes
 from steppe.errors import SteppeError, Unavailable
-from steppe.model.record import replace
+from steppe.model.record import SECOND_NS, replace
+from steppe.rpc.tls import Certificates
 from steppe.specs.agent_config import AgentConfig
 from steppe.version import VERSION
 
@@ -48,6 +53,7 @@ class Agent:
         self.host = Host(config, dev=dev)
         self._read_config = read_config
         self._http, self._rpc = addresses.http_endpoint(config), addresses.rpc_endpoint(config)
+        self._tls = Certificates(config)
         self._own_server: list[str] = []
         self._notifier = Notifier()
         self._parts = contextlib.AsyncExitStack()
@@ -85,9 +91,13 @@ class Agent:
         self._notifier.ready()
 
     def _apply(self, wanted: AgentConfig) -> None:
+        self._tls.reload(wanted.tls)
         configure_logging(wanted)
         config = replace(self.host.config, **{name: getattr(wanted, name) for name in RELOADABLE})
+        files = {name: getattr(wanted.tls, name) for name in ("ca_file", "cert_file", "key_file")}
+        config = replace(config, tls=replace(config.tls, **files))
         if self.host.client is not None:
+            self.host.client.link.tls = self._tls.outgoing
             self.host.client.link.add_servers(wanted.client.servers)
             config = replace(config, client=replace(config.client, servers=wanted.client.servers))
         self.host.config = config
@@ -104,15 +114,11 @@ class Agent:
         if config.client.enabled:
             await self._start_client()
         self._keep_running("memory collector", collector.tend_collector())
-        if not addresses.is_guarded(config) and (self._http.exposed or (config.server.enabled and self._rpc.exposed)):
-            log.warning(
-                "THIS AGENT IS OPEN TO THE NETWORK: it listens beyond loopback with neither ACLs nor mutual TLS, "
-                "so whoever reaches it can run any program on the fleet"
-            )
+        for warning in exposure.warnings(config, self._http, self._rpc):
+            log.warning("%s", warning)
         roles = [name for name, role in (("server", config.server), ("client", config.client)) if role.enabled]
-        log.info(
-            "Steppe %s started as %s; the API is at http://%s", VERSION, " and ".join(roles), self.host.http_address
-        )
+        url = f"{'https' if config.tls.http else 'http'}://{self.host.http_address}"
+        log.info("Steppe %s started as %s; the API is at %s", VERSION, " and ".join(roles), url)
         self._notifier.ready()
 
     async def _start_server(self) -> None:
@@ -141,7 +147,7 @@ class Agent:
         self._parts.push_async_callback(server.clients.close)
         port = self._rpc.port
         for host in self._rpc.hosts:
-            port = await server.clients.listen(host, port)
+            port = await server.clients.listen(host, port, self._tls.for_rpc)
         self._own_server = [self._rpc.local_address(port)]
         self.host.server, self.host.rpc_address = server, self._rpc.public_address(port)
 
@@ -151,30 +157,56 @@ class Agent:
             from steppe.api.forward import Forwarder
 
             fallback = (await self._parts.enter_async_context(Forwarder(self.host))).forward
+        self._guard_http()
         self.host.routes = load_routes(CLIENT_ROUTES if server is None else None)
         app = make_app(self.host, self.host.routes, fallback)
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1, keepalive_timeout=IDLE_S
+        )
         await runner.setup()
         self._parts.push_async_callback(runner.cleanup)
-        port = self._http.port
+        connections, port = Connections(cast(web.Server, runner.server), self.host.config.limits), self._http.port
         for host in self._http.hosts:
-            try:
-                await web.TCPSite(runner, host, port, backlog=HTTP_BACKLOG).start()
-            except OSError as error:
-                cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-                raise Unavailable(
-                    f"cannot listen for HTTP on {addresses.join(host, port)}: {cause}. "
-                    "Stop what is using it, or change `ports.http` or `bind_addr`."
-                ) from None
-            port = runner.addresses[0][1]
+            port = await self._listen_for_http(connections, host, port)
         self.host.http_address = self._http.public_address(port)
         if server is not None:
-            server.clients.http_protocol = runner.server
+            server.clients.http_protocol = connections
+
+    def _guard_http(self) -> None:
+        host, config = self.host, self.host.config
+        host.own_names = exposure.own_names(config, self._http)
+        if host.server is None:
+            host.authoriser = AskTheServer(host)
+        elif config.acl.enabled:
+            host.authoriser = StoredTokens(host.server.acls)
+        if config.audit.enabled:
+            file = self._parts.enter_context(contextlib.closing(AuditFile(config)))
+            host.audit = AuditLog(host, file.write, file.enforced)
+
+    async def _listen_for_http(self, connections: Connections, host: str, port: int) -> int:
+        tls, handshake_s = self._tls.for_http, self.host.config.limits.https_handshake_timeout_ns / SECOND_NS or None
+        try:
+            listener = await asyncio.get_running_loop().create_server(
+                connections,
+                host,
+                port,
+                ssl=tls,
+                backlog=HTTP_BACKLOG,
+                ssl_handshake_timeout=handshake_s if tls else None,
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise Unavailable(
+                f"cannot listen for HTTP on {addresses.join(host, port)}: {cause}. "
+                "Stop what is using it, or change `ports.http` or `bind_addr`."
+            ) from None
+        self._parts.callback(listener.close)
+        return int(listener.sockets[0].getsockname()[1])
 
     async def _start_client(self) -> None:
         from steppe.client.client import Client
 
-        client = Client(self.host.config, self._own_server)
+        client = Client(self.host.config, self._own_server, self._tls.outgoing)
         await client.open()
         client.link.handle_stream(MONITOR, send_log)
         self._keep_running("client", client.run())

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import uvloop
 
@@ -19,6 +20,7 @@ from steppe.model.alloc import ENDED, Alloc, ClientStatus, JobRef, Report, TaskP
 from steppe.model.job.job import Job
 from steppe.model.node import Node
 from steppe.rpc.nodes import REGISTER, Holdings, Orders, Registration, ref_of
+from steppe.rpc.tls import Certificates
 from steppe.specs.agent_files import load_agent_config
 
 JOINING_AT_ONCE = 64  # Below a server's default limit on the connections from one address that have not registered.
@@ -83,14 +85,15 @@ class SimulatedNode:
 
 
 def run_fleet(servers: Sequence[str], path: str, register_only: bool, config_paths: Sequence[str]) -> int:
-    """Joins the nodes of the file at `path`, and returns the exit code. Agent files may name the servers instead."""
+    """Joins the nodes of the file at `path`, and returns the exit code. Agent files give TLS, and maybe the servers."""
     try:
         config, _ = load_agent_config(config_paths)
-        addresses = ServerLink(servers or config.client.servers or ["127.0.0.1"]).servers
+        addresses, tls = servers or config.client.servers or ["127.0.0.1"], Certificates(config)
+        new_link = functools.partial(ServerLink, addresses, tls.outgoing, tls.server_name)
         fleet = read_fleet(path)
         if not register_only:
             _allow_open_files(len(fleet) + SPARE_FILES)
-        uvloop.run(_join(fleet, addresses, register_only))
+        uvloop.run(_join(fleet, new_link, register_only))
     except SteppeError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
@@ -104,9 +107,9 @@ def _allow_open_files(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-async def _join(fleet: list[Registration], servers: list[str], register_only: bool) -> None:
+async def _join(fleet: list[Registration], new_link: Callable[[], ServerLink], register_only: bool) -> None:
     # A refusal ends the command here, where a session would only try again.
-    waiting, link = iter(fleet if register_only else fleet[:1]), ServerLink(servers)
+    waiting, link = iter(fleet if register_only else fleet[:1]), new_link()
     await asyncio.gather(*(_register_each(waiting, link) for _ in range(JOINING_AT_ONCE)))
     if register_only:
         print(f"Registered {len(fleet)} nodes")
@@ -114,7 +117,7 @@ async def _join(fleet: list[Registration], servers: list[str], register_only: bo
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await first_of(_simulate([SimulatedNode(m.node, m.secret, ServerLink(servers)) for m in fleet]), stop.wait())
+    await first_of(_simulate([SimulatedNode(m.node, m.secret, new_link()) for m in fleet]), stop.wait())
 
 
 async def _register_each(waiting: Iterator[Registration], link: ServerLink) -> None:

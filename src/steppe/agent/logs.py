@@ -1,6 +1,7 @@
 """Where the agent's log goes."""
 
 import glob
+import io
 import logging
 import logging.handlers
 import os
@@ -22,7 +23,7 @@ def configure_logging(config: AgentConfig) -> None:
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
     if config.log_file:
         try:
-            handlers.append(_RotatingFile(config))
+            handlers.append(_log_file(config))
         except OSError as error:
             raise Unavailable(f"cannot write the log file {config.log_file}: {error.strerror}") from None
     while _installed:
@@ -35,18 +36,27 @@ def configure_logging(config: AgentConfig) -> None:
     logging.captureWarnings(True)
 
 
-class _RotatingFile(logging.handlers.BaseRotatingHandler):
+def _log_file(config: AgentConfig) -> logging.Handler:
+    path = Path(config.log_file)
+    path = path / "steppe.log" if config.log_file.endswith("/") or path.is_dir() else path
+    return RotatingFile(path, config.log_rotate_bytes, config.log_rotate_duration_ns, config.log_rotate_max_files)
+
+
+class RotatingFile(logging.handlers.BaseRotatingHandler):
     """`steppe.log` becomes `steppe-TIME.log` when it is too large or too old."""
 
-    def __init__(self, config: AgentConfig) -> None:
-        path = Path(config.log_file)
-        self._path = path / "steppe.log" if config.log_file.endswith("/") or path.is_dir() else path
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        super().__init__(self._path, "a", encoding="utf-8", errors="backslashreplace")
-        self._config, self._opened_ns = config, time.time_ns()
+    def __init__(self, path: Path, most_bytes: int, longest_ns: int, keep: int, permissions: int = 0o666) -> None:
+        self._path, self._permissions, self._opened_ns = path, permissions, time.time_ns()
+        self._most_bytes, self._longest_ns, self._keep = most_bytes, longest_ns, keep
+        path.parent.mkdir(parents=True, exist_ok=True)
+        super().__init__(path, "a", encoding="utf-8", errors="backslashreplace")
+
+    def _open(self) -> io.TextIOWrapper:
+        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, self._permissions))
+        return super()._open()
 
     def shouldRollover(self, record: logging.LogRecord) -> bool:
-        most_bytes, longest_ns = self._config.log_rotate_bytes, self._config.log_rotate_duration_ns
+        most_bytes, longest_ns = self._most_bytes, self._longest_ns
         size = self.stream.tell() if self.stream else 0
         return size > 0 and (0 < most_bytes <= size or 0 < longest_ns <= record.created * SECOND_NS - self._opened_ns)
 
@@ -55,7 +65,7 @@ class _RotatingFile(logging.handlers.BaseRotatingHandler):
         self.rotate(str(path), str(path.with_name(f"{path.stem}-{self._opened_ns}{path.suffix}")))
         if (previous := self.setStream(self._open())) is not None:
             previous.close()
-        if (keep := self._config.log_rotate_max_files) != 0:
+        if (keep := self._keep) != 0:
             rotated = sorted(path.parent.glob(f"{glob.escape(path.stem)}-{'[0-9]' * 19}{glob.escape(path.suffix)}"))
             for old in rotated[:-keep] if keep > 0 else rotated:
                 os.unlink(old)

@@ -25,9 +25,6 @@ log = logging.getLogger(__name__)
 
 # Settings that an agent must not seem to honour.
 _NOT_BUILT: dict[str, Callable[[AgentConfig], object]] = {
-    "acl.enabled": lambda config: config.acl.enabled,
-    "tls": lambda config: config.tls.http or config.tls.rpc,
-    "audit.enabled": lambda config: config.audit.enabled,
     "dns.enabled": lambda config: config.dns.enabled,
     "server.etcd": lambda config: config.server.etcd,
     "server.snapshots": lambda config: config.server.snapshots,

@@ -4,19 +4,23 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
+from steppe.api.audit import AuditLog
+from steppe.api.authorisers import AskTheServer
 from steppe.api.bodies import MAX_BODY_BYTES, decode_body
+from steppe.api.browsers import check_host, check_origin
 from steppe.api.call import Call
 from steppe.api.host import Host
+from steppe.api.permissions import Scope
 from steppe.api.table import Route
-from steppe.errors import Invalid, NotFound, PermissionDenied, SteppeError, TooLarge
-from steppe.specs.agent_config import AgentConfig
+from steppe.errors import Invalid, NotFound, SteppeError, TooLarge
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Responder = Callable[[web.Request], Awaitable[web.StreamResponse]]
 BODY_TIMEOUT_S = 120
 
@@ -50,7 +54,22 @@ class _Dispatcher:
             self._host.replies[request.method, route.path, reply.status] += 1
             return reply
 
-        return respond
+        responder: Responder = respond
+        if (audit := self._host.audit) is not None:
+            responder = self._audited(route, audit, responder)
+        if isinstance(asker := self._host.authoriser, AskTheServer) and route.permission.scope is not Scope.PUBLIC:
+            responder = _vouched_for(asker, responder)
+        return responder
+
+    def _audited(self, route: Route, audit: AuditLog, respond: Responder) -> Responder:
+        async def respond_on_record(request: web.Request) -> web.StreamResponse:
+            try:
+                work = audit.record(request, respond)
+                return await (self._shielded(work) if route.writes else work)
+            except SteppeError as error:
+                return error_reply(error)
+
+        return respond_on_record
 
     async def _respond(self, route: Route, request: web.Request) -> web.StreamResponse:
         call = None
@@ -77,7 +96,10 @@ class _Dispatcher:
 
     async def _serve(self, route: Route, call: Call) -> web.StreamResponse:
         _check_address(call)
-        check_origin(call.request, self._host.config)
+        if self._host.own_names:
+            check_host(call.request, self._host.own_names)
+        if route.methods != ("GET",) or "Upgrade" in call.request.headers:
+            check_origin(call.request, self._host.config)
         call.check_route()
         if route.body is None:
             work = route.handler(call)
@@ -89,12 +111,20 @@ class _Dispatcher:
             return answer
         return call.reply_bytes(b"", "text/plain") if answer is None and route.writes else call.reply(answer)
 
-    def _shielded(self, work: Coroutine[Any, Any, object]) -> Awaitable[object]:
+    def _shielded(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """A write runs to its end even if its caller hangs up."""
         task = asyncio.create_task(work)
         self._writes.add(task)
         task.add_done_callback(self._writes.discard)
         return asyncio.shield(task)
+
+
+def _vouched_for(asker: AskTheServer, respond: Responder) -> Responder:
+    async def respond_once_asked(request: web.Request) -> web.StreamResponse:
+        async with asker.following(request):
+            return await respond(request)
+
+    return respond_once_asked
 
 
 def _check_address(call: Call) -> None:
@@ -104,16 +134,6 @@ def _check_address(call: Call) -> None:
         call.flag("pretty")  # A write must not go through and then be refused for the shape of its reply.
         if (region := call.text("region")) not in ("", call.host.config.region):
             raise Invalid(f"No path to region {region!r}: this cluster's only region is {call.host.config.region!r}")
-
-
-def check_origin(request: web.Request, config: AgentConfig) -> None:
-    """A browser sends a page's writes and websockets to any address, but it says which site the page came from."""
-    origin = request.headers.get("Origin")
-    if origin is None or (request.method == "GET" and "Upgrade" not in request.headers):
-        return
-    allowed = config.http_api_response_headers.get("Access-Control-Allow-Origin")
-    if origin.partition("://")[2] != request.headers.get("Host") and origin != allowed:
-        raise PermissionDenied(f"Permission denied: a page from {origin[:200]} may not change this cluster")
 
 
 async def read_body(request: web.Request) -> bytes:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import random
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, Final, ParamSpec, TypeVar
 
 import msgspec
 from aiohttp import web
 
+from steppe.api.authorisers import Bearer
 from steppe.api.host import Host
-from steppe.api.permissions import Permission, Scope, Source
-from steppe.errors import Invalid, PermissionDenied, Unavailable
+from steppe.api.permissions import Caller, Permission, Scope, Source
+from steppe.errors import Invalid, PermissionDenied, TooMany, Unavailable
 from steppe.hcl.units import parse_duration
+from steppe.model.access import Access
 from steppe.model.cluster import DEFAULT
 from steppe.model.record import SECOND_NS
 
@@ -41,7 +45,7 @@ class Call:
     def __init__(self, host: Host, request: web.Request, permission: Permission) -> None:
         self.host, self.request, self.permission = host, request, permission
         self.query = request.query
-        self.caller = host.authoriser.identify(request)
+        self.caller = self._identify()
         self.authorised = False
         self.index = 0
         self.headers = dict(host.config.http_api_response_headers)
@@ -95,9 +99,18 @@ class Call:
         elif source is Source.QUERY:
             self.require(self.namespace)
         elif source is Source.ROWS:
-            if self.permission.scope is Scope.NAMESPACE and self.permission.any_of and self.namespace != ALL_NAMESPACES:
-                self.require(self.namespace)
+            if self.permission.scope is Scope.NAMESPACE and self.permission.any_of:
+                self.require_for_rows(self.permission)
             self.authorised = True
+        elif not self.caller.allows_somewhere(self.permission):  # So a stranger's body is never read.
+            raise PermissionDenied("Permission denied")
+
+    def require_for_rows(self, permission: Permission) -> None:
+        """In the namespace that was asked for, or with `*` in any."""
+        if self.namespace != ALL_NAMESPACES:
+            self.require(self.namespace, permission)
+        elif not self.caller.allows_somewhere(permission):
+            raise PermissionDenied("Permission denied")
 
     def may(self, subject: str, permission: Permission | None = None) -> bool:
         """Whether the caller has the route's permission, or another, on this namespace or node pool."""
@@ -110,7 +123,23 @@ class Call:
             self.authorised = True
 
     def identify_again(self) -> None:
-        self.caller = self.host.authoriser.identify(self.request)
+        self.caller = self._identify()
+
+    def _identify(self) -> Caller:
+        try:
+            return self.host.authoriser.identify(self.request)
+        except (PermissionDenied, Unavailable):
+            if self.permission.scope is not Scope.PUBLIC:
+                raise
+            return Bearer(Access())
+
+    @property
+    def token_lasts_s(self) -> float:
+        """A wait this long ends just after the caller's token does."""
+        access = self.caller.access
+        if access is None or not access.expires_ns:
+            return math.inf
+        return max(access.expires_ns - time.time_ns(), 0) / SECOND_NS + 0.05
 
     async def read(self, read: Callable[[View], T]) -> T:
         """Answers from the durable state. With `index` in the query, it first waits for what `read` reads to change."""
@@ -123,9 +152,18 @@ class Call:
         def read_if_still_allowed(view: View) -> T:
             self.identify_again()
             self.check_route()
+            if self.caller.access is not None:
+                self.server.acls.wake_on_revocation(view, self.caller.access)
             return read(view)
 
-        answer, self.index = await self.server.store.query(read_if_still_allowed, after, wait_s)
+        host, wait_s = self.host, min(wait_s, self.token_lasts_s)
+        if 0 < (most := host.config.limits.max_parked_queries) <= host.parked:
+            raise TooMany(f"too many blocking queries: {most} are waiting, as `limits.max_parked_queries` allows")
+        host.parked += 1
+        try:
+            answer, self.index = await self.server.store.query(read_if_still_allowed, after, wait_s)
+        finally:
+            host.parked -= 1
         return answer
 
     async def write(self, change: Callable[Concatenate[Txn, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -12,7 +12,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from steppe.api.app import error_reply, read_body
+from steppe.api.browsers import check_host
 from steppe.api.host import Host
+from steppe.api.permissions import EXPECTS_ACLS
 from steppe.errors import SteppeError, Unavailable
 
 _PER_HOP: Final = frozenset(
@@ -38,6 +40,8 @@ class Forwarder:
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
         try:
+            if self._host.own_names:
+                check_host(request, self._host.own_names)
             if request.headers.get("Upgrade", "").lower() == "websocket":
                 return await self._relay_socket(request)
             return await self._relay(request)
@@ -54,9 +58,16 @@ class Forwarder:
             return url.update_query(node_id=client.node.id)
         return url
 
+    def _headers(self, request: web.Request) -> CIMultiDict[str]:
+        headers = _passed_on(request.headers)
+        headers["X-Forwarded-For"] = request.remote or ""
+        if self._host.config.acl.enabled:
+            headers[EXPECTS_ACLS] = "true"
+        return headers
+
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request) or None
-        headers = _passed_on(request.headers)
+        headers = self._headers(request)
         async with self._session.request(
             request.method, self._url(request), headers=headers, data=body, allow_redirects=False
         ) as answer:
@@ -71,7 +82,7 @@ class Forwarder:
             return reply
 
     async def _relay_socket(self, request: web.Request) -> web.StreamResponse:
-        async with self._session.ws_connect(self._url(request), headers=_passed_on(request.headers)) as far:
+        async with self._session.ws_connect(self._url(request), headers=self._headers(request)) as far:
             near = web.WebSocketResponse()
             await near.prepare(request)
             async with asyncio.TaskGroup() as pumps:

@@ -10,6 +10,7 @@ from steppe.api.permissions import Authoriser, OpenAccess
 from steppe.specs.agent_config import AgentConfig
 
 if TYPE_CHECKING:
+    from steppe.api.audit import AuditLog
     from steppe.api.events import EventLog
     from steppe.api.table import Route
     from steppe.client.client import Client
@@ -29,4 +30,7 @@ class Host:
     http_address: str = ""
     rpc_address: str = ""
     dev: bool = False
+    audit: AuditLog | None = None
+    own_names: tuple[str, ...] = ()  # If there are any, a request must be addressed to one of them, or to an IP.
+    parked: int = 0  # Blocking queries.
     replies: Counter[tuple[str, str, int]] = field(default_factory=Counter)  # By method, route and status.

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Final, Generic
 
 from steppe.api.lookups import READ_THEIR_JOBS, allocs_by_id, scaling_policies
-from steppe.api.permissions import NODE_READ, PLUGIN_LIST, Permission, Source, in_namespace, in_pool, on_variables
+from steppe.api.permissions import (
+    MANAGEMENT,
+    NODE_READ,
+    PLUGIN_LIST,
+    Permission,
+    Source,
+    in_namespace,
+    in_pool,
+    on_variables,
+)
+from steppe.api.views.acl import policy_document, role_document, token_document
 from steppe.api.views.allocs import alloc_document
 from steppe.api.views.deployments import deployment_document
 from steppe.api.views.evals import eval_document
@@ -16,6 +26,7 @@ from steppe.api.views.volumes import csi_volume_document, host_volume_document
 from steppe.model.alloc import Alloc
 from steppe.model.deployment import Deployment
 from steppe.model.node import Node
+from steppe.state.acl import POLICIES, ROLES, TOKENS
 from steppe.state.schema import Table, V
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, DEPLOYMENTS, EVALS, JOBS, NAMESPACES, NODE_POOLS, NODES
@@ -185,6 +196,30 @@ TOPICS: Final[tuple[Topic[Any], ...]] = (
         lambda volume: (volume.id, volume.name, volume.plugin_id),
         lambda volume: volume.namespace,
         "Volume",
+    ),
+    Topic(
+        "ACLToken",
+        TOKENS,
+        MANAGEMENT,
+        token_document,
+        written_or_deleted("ACLTokenUpserted", "ACLTokenDeleted"),
+        lambda token: (token.accessor_id,),
+    ),
+    Topic(
+        "ACLPolicy",
+        POLICIES,
+        MANAGEMENT,
+        policy_document,
+        written_or_deleted("ACLPolicyUpserted", "ACLPolicyDeleted"),
+        lambda policy: (policy.name,),
+    ),
+    Topic(
+        "ACLRole",
+        ROLES,
+        MANAGEMENT,
+        role_document,
+        written_or_deleted("ACLRoleUpserted", "ACLRoleDeleted"),
+        lambda role: (role.id, role.name),
     ),
     Topic("Node", NODES, NODE_READ, node_document, _node_event, lambda node: (node.id,)),
     Topic(

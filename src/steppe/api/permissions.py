@@ -5,21 +5,12 @@ from typing import Final, Protocol
 
 from aiohttp import web
 
+from steppe.errors import PermissionDenied
+from steppe.model.access import Access
+from steppe.model.access import Scope as Scope
 from steppe.model.record import Record
 
-
-class Scope(StrEnum):
-    PUBLIC = "public"
-    TOKEN = "token"  # Any valid token.
-    MANAGEMENT = "management"
-    NAMESPACE = "namespace"
-    NODE = "node"
-    NODE_POOL = "node_pool"
-    AGENT = "agent"
-    OPERATOR = "operator"
-    PLUGIN = "plugin"
-    HOST_VOLUME = "host_volume"
-    VARIABLES = "variables"
+EXPECTS_ACLS: Final = "X-Steppe-Expects-ACLs"  # On what is passed on by a client that has `acl.enabled`.
 
 
 class Source(StrEnum):
@@ -77,8 +68,15 @@ class Caller(Protocol):
     def accessor_id(self) -> str:
         """Names the caller's token in records, or is empty."""
 
+    @property
+    def access(self) -> Access | None:
+        """None in a cluster without ACLs."""
+
     def allows(self, permission: Permission, subject: str) -> bool:
         """`subject` is the namespace, node pool, host volume or variable, and is empty in the other scopes."""
+
+    def allows_somewhere(self, permission: Permission) -> bool:
+        """Whether there can be a subject that it allows."""
 
 
 class Authoriser(Protocol):
@@ -90,9 +88,15 @@ class OpenAccess:
     """The authoriser, and the only caller, of a cluster without ACLs."""
 
     accessor_id = ""
+    access: Access | None = None
 
     def identify(self, request: web.Request) -> Caller:
+        if EXPECTS_ACLS in request.headers:  # That client may be listening to the whole network.
+            raise PermissionDenied("Permission denied: this client has `acl.enabled`, and its servers do not")
         return self
 
     def allows(self, permission: Permission, subject: str) -> bool:
+        return True
+
+    def allows_somewhere(self, permission: Permission) -> bool:
         return True

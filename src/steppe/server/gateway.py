@@ -27,6 +27,7 @@ from steppe.rpc.nodes import (
     Reports,
 )
 from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
+from steppe.rpc.tls import require_agent
 from steppe.server import allocs, gateway_orders, nodes
 from steppe.state.tables import NODES
 from steppe.state.transaction import Txn
@@ -130,6 +131,11 @@ class Gateway:
         self._strangers_by_host[host] += 1
         if host and 0 < limit < self._strangers_by_host[host]:
             peer.refuse(TooMany(f"{host} has over {limit} connections that have not registered a node"))
+            return
+        try:
+            require_agent(peer, self._server.config)
+        except PermissionDenied as refusal:
+            peer.refuse(refusal)
 
     def _drop_stranger(self, peer: Peer) -> None:
         if (timer := self._strangers.pop(peer, None)) is not None:

@@ -12,6 +12,7 @@ from steppe.model.job.job import Job
 from steppe.model.plan import Plan
 from steppe.scheduler.explain import Waiting, explain
 from steppe.scheduler.schedule import schedule
+from steppe.server.acl.service import Acls
 from steppe.server.columns import Columns
 from steppe.server.controllers.deployments import DEPLOYMENT_WATCHER
 from steppe.server.controllers.disconnects import DISCONNECT_WATCHER
@@ -69,6 +70,7 @@ class Server:
         self.clients = Gateway(self)
         self.keyring = Keyring(self.store, config.server, root_key or RootKey())
         self.variables, self.identities = Variables(self), Identities(self)
+        self.acls = Acls(self)
         self.restart_turns = RestartTurns(self.store, self.clients)
         self.volumes = Volumes(self)
         serve_catalogue(self.store, self.clients)

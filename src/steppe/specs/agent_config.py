@@ -31,6 +31,8 @@ class Limits(Record, frozen=True):
 
     https_handshake_timeout_ns: int = 5 * SECOND_NS
     http_max_conns_per_client: int = 100
+    http_slow_reader_timeout_ns: int = MINUTE_NS
+    max_parked_queries: int = 20_000
     rpc_handshake_timeout_ns: int = 5 * SECOND_NS
     rpc_max_conns_per_client: int = 100
 
@@ -368,6 +370,7 @@ class AgentConfig(Record, frozen=True):
     ports: Ports = Ports()
     limits: Limits = Limits()
     http_api_response_headers: dict[str, str] = {}
+    http_allowed_hosts: tuple[str, ...] = ()
 
     log_level: str = "INFO"
     log_json: bool = False

@@ -1,7 +1,7 @@
 """The event stream."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 import msgspec
@@ -13,12 +13,11 @@ from steppe.api.kinds import TOPICS, Topic
 from steppe.api.permissions import Scope, Source, in_namespace
 from steppe.api.table import Routes
 from steppe.api.views.common import Json
-from steppe.errors import Invalid, SteppeError
+from steppe.errors import Invalid, PermissionDenied, SteppeError
 from steppe.server.sources import Pacer
 
 ROUTES = Routes()
 HEARTBEAT_S: Final = 10
-WRITE_TIMEOUT_S: Final = 60
 EVERY: Final = "*"
 
 Wanted = dict[Topic[Any], set[str]]
@@ -46,8 +45,9 @@ async def _follow(
     pacer, clock = Pacer(call.server.sources), asyncio.get_running_loop().time
     due_s = clock() + HEARTBEAT_S
     while True:
-        entry = await subscription.next(max(due_s - clock(), 0))
+        entry = await subscription.next(max(min(due_s - clock(), call.token_lasts_s), 0))
         call.identify_again()
+        _require_any(call, wanted)
         events = []
         if entry is not None and entry[1].index >= first_index:
             for event in _events(call, entry, wanted):
@@ -55,11 +55,7 @@ async def _follow(
                 await pacer.breathe()
         if events or clock() >= due_s:
             line = encode_json({"Index": entry[1].index, "Events": events} if entry and events else {})
-            try:
-                async with asyncio.timeout(WRITE_TIMEOUT_S):
-                    await stream.write(line + b"\n")
-            except TimeoutError:
-                raise ConnectionError(f"the reader took nothing for {WRITE_TIMEOUT_S} s") from None
+            await stream.write(line + b"\n")
             due_s = clock() + HEARTBEAT_S
         await pacer.breathe()
 
@@ -73,13 +69,19 @@ def _wanted(call: Call) -> Wanted:
         if not topics:
             raise Invalid(f"unknown topic {name[:40]!r}; use one of {', '.join(topic.name for topic in TOPICS)}")
         for topic in topics:
-            permission = topic.permission
-            if name != EVERY and permission.source is Source.NONE:
-                call.require("", permission)
-            elif name != EVERY and permission.scope is Scope.NAMESPACE and call.namespace != ALL_NAMESPACES:
-                call.require(call.namespace, permission)
+            if name != EVERY:
+                _require_any(call, (topic,))
             wanted.setdefault(topic, set()).add(key or EVERY)
+    _require_any(call, wanted)
     return wanted
+
+
+def _require_any(call: Call, topics: Iterable[Topic[Any]]) -> None:
+    for permission in (topic.permission for topic in topics):
+        in_one = permission.scope is Scope.NAMESPACE and call.namespace != ALL_NAMESPACES
+        if call.may(call.namespace, permission) if in_one else call.caller.allows_somewhere(permission):
+            return
+    raise PermissionDenied("Permission denied")
 
 
 def _events(call: Call, entry: Entry, wanted: Wanted) -> Iterator[Json]:

@@ -4,6 +4,7 @@ from msgspec import field
 
 from steppe.api.bodies import Body
 from steppe.api.call import Call
+from steppe.api.job_access import require_for_job
 from steppe.api.lookups import job_key
 from steppe.api.permissions import in_namespace
 from steppe.api.receipts import is_privileged, receipt_document
@@ -13,6 +14,7 @@ from steppe.errors import Invalid
 from steppe.server import jobs, versions
 from steppe.server.controllers.periodic import force_launch
 from steppe.server.dispatch import dispatch_job
+from steppe.state.transaction import Txn
 
 ROUTES = Routes()
 TAG = in_namespace("submit-job", "tag-job-version")
@@ -91,15 +93,13 @@ async def evaluate(call: Call, body: EvaluateRequest) -> Json:
 async def revert(call: Call, body: RevertRequest) -> Json:
     if (version := body.tagged_version or body.job_version) is None:
         raise Invalid("say which version to revert to, as JobVersion or TaggedVersion")
-    receipt = await call.write(
-        jobs.revert_job,
-        job_key(call, body.job_id),
-        version,
-        call.server.config,
-        prior_version=body.enforce_prior_version,
-        privileged=is_privileged(call),
-    )
-    return receipt_document(receipt)
+    key, prior, privileged = job_key(call, body.job_id), body.enforce_prior_version, is_privileged(call)
+
+    def revert_if_allowed(tx: Txn) -> jobs.Receipt:
+        require_for_job(call, versions.find_version(tx, key, version))
+        return jobs.revert_job(tx, key, version, call.server.config, prior_version=prior, privileged=privileged)
+
+    return receipt_document(await call.write(revert_if_allowed))
 
 
 @ROUTES.put("/v1/job/{job*}/stable", "Mark a job version as stable or not", in_namespace("submit-job", "stable-job"))

@@ -7,6 +7,7 @@ from msgspec import field
 
 from steppe.api.bodies import Body
 from steppe.api.call import ALL_NAMESPACES, Call
+from steppe.api.job_access import require_for_job
 from steppe.api.lookups import check_same
 from steppe.api.permissions import Source, in_namespace
 from steppe.api.receipts import is_privileged, receipt_document
@@ -113,6 +114,7 @@ async def update(call: Call, body: RegisterRequest) -> Json:
 
 
 async def _register(call: Call, body: RegisterRequest, job: Job) -> Json:
+    require_for_job(call, job)
     submission = None
     if (text := body.submission) is not None:
         submission = Submission(job_ref(job), text.source, text.format, text.variables, text.variable_flags)

@@ -8,6 +8,7 @@ from steppe.model.alloc import JobKey
 from steppe.model.job.job import Job, JobStatus
 from steppe.model.node import NodeStatus
 from steppe.model.record import SECOND_NS
+from steppe.server.acl.changes import collect_tokens
 from steppe.server.sources import Pacer
 from steppe.server.store import Store
 from steppe.server.versions import forget_job, prune_versions
@@ -72,6 +73,8 @@ async def collect_garbage(store: Store, config: ServerConfig, force: bool = Fals
         async with store.transaction() as tx:
             _collect_node(tx, node_id, config, is_old)
         await pacer.breathe()
+    async with store.transaction() as tx:
+        collect_tokens(tx, now_ns if force else now_ns - config.acl_token_gc_threshold_ns)
     await store.flushed()
 
 

@@ -6,6 +6,7 @@ from typing import Any, Final, Generic
 
 from steppe.model.keys import Sealed
 from steppe.model.variable import items_purpose
+from steppe.state.acl import TOKENS
 from steppe.state.schema import Table, V
 from steppe.state.snapshot import View
 from steppe.state.variables import VARIABLES
@@ -24,7 +25,10 @@ class Holder(Generic[V]):
         return found
 
 
-SEALED: Final[tuple[Holder[Any], ...]] = (Holder(VARIABLES, "items", lambda variable: items_purpose(variable.key)),)
+SEALED: Final[tuple[Holder[Any], ...]] = (
+    Holder(TOKENS, "secret", lambda token: token.purpose),
+    Holder(VARIABLES, "items", lambda variable: items_purpose(variable.key)),
+)
 
 
 def keys_in_use(view: View) -> set[str]:

@@ -1,0 +1,101 @@
+"""An agent's certificates, and the roles that certificates name: `server.REGION.nomad` and `client.REGION.nomad`."""
+
+import ssl
+from typing import Any, Final, NoReturn
+
+from steppe.errors import Invalid, PermissionDenied
+from steppe.rpc.peer import Peer
+from steppe.specs.agent_config import AgentConfig, TlsConfig
+
+_VERSIONS: Final = {"tls12": ssl.TLSVersion.TLSv1_2, "tls13": ssl.TLSVersion.TLSv1_3}
+
+
+class Certificates:
+    """Each context is None where TLS is off.
+
+    `for_http` and `for_rpc` are to listen with, and follow a reload by themselves. `outgoing` is to dial a server
+    with, under `server_name`, and a reload replaces it.
+    """
+
+    def __init__(self, config: AgentConfig) -> None:
+        self._settings = settings = config.tls
+        self.server_name = role_name(config, "server")
+        self.outgoing: ssl.SSLContext | None = None
+        self._current: dict[bool, ssl.SSLContext] = {}  # By whether the caller must show a certificate.
+        self.reload(settings)
+        self.for_http = self._listening(settings.verify_https_client) if settings.http else None
+        self.for_rpc = self._listening(True) if settings.rpc else None
+
+    def reload(self, files: TlsConfig) -> None:
+        """Reads the three files again. If one is unfit, it raises and nothing changes. Open connections stay."""
+        settings = self._settings
+        demands = {settings.verify_https_client} if settings.http else set()
+        demands |= {True} if settings.rpc else set()
+        current = {verify: _context(ssl.PROTOCOL_TLS_SERVER, settings, files, verify) for verify in demands}
+        if settings.rpc:
+            self.outgoing = _context(ssl.PROTOCOL_TLS_CLIENT, settings, files, verify=True)
+        self._current = current
+
+    def _listening(self, verify: bool) -> ssl.SSLContext:
+        def use_current(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = self._current[verify]
+
+        context = self._current[verify]
+        context.sni_callback = use_current  # Called in every handshake, whether or not it names a host.
+        return context
+
+
+def role_name(config: AgentConfig, role: str) -> str:
+    return f"{role}.{config.region}.nomad"
+
+
+def require_server(peer: Peer, config: AgentConfig) -> None:
+    """For calls between servers. With `tls.rpc` on, a client's certificate never passes."""
+    if config.tls.rpc:
+        _require(peer, config, ("server",))
+
+
+def require_agent(peer: Peer, config: AgentConfig) -> None:
+    """For any connection to the RPC port. An operator's certificate does not pass."""
+    if config.tls.rpc and config.tls.verify_server_hostname:
+        _require(peer, config, ("client", "server"))
+
+
+def _require(peer: Peer, config: AgentConfig, roles: tuple[str, ...]) -> None:
+    certificate: Any = peer.transport_info("peercert") or {}
+    names = [name for kind, name in certificate.get("subjectAltName", ()) if kind == "DNS"]
+    names += [name for part in certificate.get("subject", ()) for kind, name in part if kind == "commonName"]
+    wanted = [role_name(config, role) for role in roles]
+    if set(names).isdisjoint(wanted):
+        shown = ", ".join(dict.fromkeys(names))[:200] or "no name"
+        raise PermissionDenied(f"Permission denied: the certificate is for {shown}, not for {' or '.join(wanted)}")
+
+
+def _context(side: int, settings: TlsConfig, files: TlsConfig, verify: bool) -> ssl.SSLContext:
+    if (version := _VERSIONS.get(settings.tls_min_version)) is None:
+        raise Invalid(f"`tls.tls_min_version` must be tls12 or tls13, not {settings.tls_min_version!r}")
+    for name in ("cert_file", "key_file", "ca_file") if verify else ("cert_file", "key_file"):
+        if not getattr(files, name):
+            raise Invalid(f"TLS is on, so `tls.{name}` must be set; `steppe tls` makes such files")
+    context = ssl.SSLContext(side)
+    context.minimum_version = version
+    context.check_hostname = side == ssl.PROTOCOL_TLS_CLIENT and settings.verify_server_hostname
+    if side == ssl.PROTOCOL_TLS_SERVER:  # A resumed session would skip the check against a new authority.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
+    try:
+        context.load_cert_chain(files.cert_file, files.key_file, _no_password)
+    except (OSError, ValueError) as error:
+        raise Invalid(f"cannot load the certificate {files.cert_file} with the key {files.key_file}: {error}") from None
+    if verify:
+        context.verify_mode = ssl.CERT_REQUIRED
+        try:
+            context.load_verify_locations(files.ca_file)
+        except (OSError, ValueError) as error:
+            raise Invalid(f"cannot load the authority {files.ca_file}: {error}") from None
+    return context
+
+
+def _no_password() -> NoReturn:
+    """OpenSSL would ask on the terminal, and wait."""
+    raise ValueError("the key is encrypted")
