@@ -43,6 +43,7 @@ class Backend:
         self.cluster, self.attaches = cluster, attaches
         self.disks, self.breaches, self.faults = {}, [], {}
         self.calls = []  # The name, the disk and the request of each call that was made.
+        self.replies = {}  # By the name of a call that changes nothing.
         self.fault_rate, self.overlaps = 0, 0
         self._busy = {}
 
@@ -94,6 +95,8 @@ class Backend:
         return PluginError(fault.code, "a bad day") if fault.code else reply
 
     def _change(self, node, name, request, disk_id, fenced):
+        if name in self.replies:
+            return self.replies[name]
         if name == "CreateVolume":
             wishes = [*request.accessibility_requirements.preferred, *request.accessibility_requirements.requisite]
             zone = wishes[0].segments["zone"] if wishes else node.zone

@@ -100,7 +100,7 @@ class StorageNode(SimNode):
             max_volumes=cluster.max_volumes,
         )
         attaching = ("PUBLISH_UNPUBLISH_VOLUME",) if cluster.backend.attaches else ()
-        as_controller = replace(common, capabilities=ABILITIES + attaching)
+        as_controller = replace(common, capabilities=cluster.abilities + attaching, requires_topologies=cluster.zoned)
         facts = {"plugins.host_volume.mkdir.version": "0.0.1", "driver.raw_exec.enforces_lease": "true"}
         roles = {"csi_nodes": {PLUGIN: as_node}, "csi_controllers": {PLUGIN: as_controller}}
         super().__init__(cluster, replace(node, attributes=node.attributes | facts, **roles))
@@ -186,6 +186,7 @@ class StorageCluster(SimCluster):
     """Any breach fails the test as it leaves. With `attaches` off, the plugin has no way to fence a node."""
 
     node_type = StorageNode
+    abilities, zoned = ABILITIES, True  # What the controllers of nodes that are added say of themselves.
 
     def __init__(self, seed=0, *, attaches=True, max_volumes=0, call_timeout_s=20, **settings):
         super().__init__(seed, **settings)

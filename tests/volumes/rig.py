@@ -62,7 +62,7 @@ def await_plugin(api, nodes, controllers=None):
 
 def create(api, name, size_mib=16, **fields):
     spec = {"ID": name, "Name": name, "PluginID": "images", "RequestedCapabilities": [WRITER], **fields}
-    spec["RequestedCapacityMin"] = size_mib * MIB
+    spec |= {"RequestedCapacityMin": size_mib * MIB, "Parameters": {"owner": "65534:65534"}}
     return api("PUT", f"volume/csi/{name}/create", {"Volumes": [spec]})["Volumes"][0]
 
 
@@ -95,7 +95,6 @@ def confined(name, source, script, kind="batch"):
         }}
         task "t" {{
           driver = "exec"
-          user   = "root"
           config {{
             command = "/bin/busybox"
             args    = ["sh", "-c", {json.dumps(script)}]

@@ -159,7 +159,7 @@ async def test_another_machine_is_fenced_only_at_an_operators_word(zone):
     [
         ({"capability": csi.capability("multi-node-multi-writer", "file-system", "", ())}, "one writer"),
         ({"capability": csi.capability("single-node-writer", "file-system", "xfs", ())}, "ext4"),
-        ({"parameters": {"speed": "high"}}, "no parameters"),
+        ({"parameters": {"speed": "high"}}, "only parameter"),
         ({"accessibility_requirements": {"requisite": [{"segments": {"zone": "y"}}]}}, "RESOURCE_EXHAUSTED"),
         ({"volume_content_source": {"snapshot": {"id": "../volumes"}}}, "NOT_FOUND"),
     ],

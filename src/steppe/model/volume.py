@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Final
 
 from steppe.model.job.placement import Constraint
+from steppe.model.keys import Sealed
 from steppe.model.record import Record
 
 VolumeKey = tuple[str, str]  # Namespace and ID.
@@ -58,6 +59,14 @@ class Secrets(Record, frozen=True):
 
     def __repr__(self) -> str:
         return "Secrets(...)"
+
+
+def secrets_purpose(key: VolumeKey) -> str:
+    return f"volume secrets/{key[0]}/{key[1]}"
+
+
+def flags_purpose(key: VolumeKey) -> str:
+    return f"mount flags/{key[0]}/{key[1]}"
 
 
 class Maker(Record, frozen=True):
@@ -131,6 +140,8 @@ class CsiVolume(Record, frozen=True):
     parameters: dict[str, str] = {}
     context: dict[str, str] = {}
     secrets: Secrets = Secrets()
+    sealed_secrets: Sealed | None = None  # A stored volume has these two, and no plain `secrets` or `mount_flags`.
+    sealed_flags: Sealed | None = None
     capacity_min_bytes: int = 0
     capacity_max_bytes: int = 0
     capacity_bytes: int = 0

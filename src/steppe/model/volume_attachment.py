@@ -6,6 +6,7 @@ Each state is stored before the call that it names is made, so it means "this ma
 from enum import StrEnum
 from typing import Final
 
+from steppe.model.keys import Sealed
 from steppe.model.record import Record, replace
 from steppe.model.volume import Failure, Use, VolumeKey
 
@@ -80,7 +81,8 @@ class Attachment(Record, frozen=True):
     access_mode: str = ""
     attachment_mode: str = ""
     fs_type: str = ""
-    mount_flags: tuple[str, ...] = ()
+    mount_flags: tuple[str, ...] = ()  # The job's own, which replace the volume's.
+    sealed_flags: Sealed | None = None
     publish_context: dict[str, str] = {}
     mounts: tuple[Mount, ...] = ()
     last_mounts: tuple[Mount, ...] = ()  # The last to go, which counts as the holder until the volume is detached.

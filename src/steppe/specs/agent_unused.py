@@ -26,6 +26,7 @@ _BY_REASON = {
     """,
     "it tunes a part of Nomad that Steppe does not have": """
         server.plan_rejection_tracker server.deploy_query_rate_limit server.eval_delivery_limit
+        server.csi_plugin_gc_threshold server.csi_volume_claim_gc_threshold
         ui.consul ui.vault ui.content_security_policy ui.show_cli_hints
         client.fingerprint client.users client.cpu_disable_dmidecode client.bind_wildcard_default_host_network
         client.log_file client.log_level client.common_plugin_dir client.default_ineligible

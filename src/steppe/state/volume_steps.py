@@ -143,7 +143,8 @@ def _describe_use(view: View, volume: CsiVolume, alloc: Alloc, node: Node, use: 
         access_mode=access_mode,
         attachment_mode=attachment_mode,
         fs_type=(options.fs_type if options else "") or volume.fs_type,
-        mount_flags=(options.mount_flags if options else ()) or volume.mount_flags,
+        mount_flags=options.mount_flags if options else (),
+        sealed_flags=volume.sealed_flags,
     )
 
 
@@ -153,7 +154,8 @@ def _can_join(here: Attachment, wanted: Attachment, use: Use) -> bool:
     if here.attachment_mode != wanted.attachment_mode:
         return False
     if not here.mounts:  # With nobody in the way, changed options take effect.
-        return all(getattr(here, name) == getattr(wanted, name) for name in ("access_mode", "fs_type", "mount_flags"))
+        options = ("access_mode", "fs_type", "mount_flags", "sealed_flags")
+        return all(getattr(here, name) == getattr(wanted, name) for name in options)
     return here.access_mode in MULTI_NODE_MODES and (not use.writes or here.access_mode != Access.MULTI_NODE_READER)
 
 

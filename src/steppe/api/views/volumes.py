@@ -128,7 +128,7 @@ def csi_volume_document(view: View, volume: CsiVolume) -> Json:
     holders = _holders(view, volume)
     allocs = [alloc for alloc_id in holders if (alloc := view.get(ALLOCS, alloc_id))]
     required, preferred = _topologies(volume.required_topologies), _topologies(volume.preferred_topologies)
-    options = {"FSType": volume.fs_type, "MountFlags": [REDACTED] if volume.mount_flags else None}
+    options = {"FSType": volume.fs_type, "MountFlags": [REDACTED] if volume.sealed_flags else None}
     attachments = [
         {
             "NodeID": link.node_id,
@@ -144,7 +144,7 @@ def csi_volume_document(view: View, volume: CsiVolume) -> Json:
         "RequestedTopologies": {"Required": required or None, "Preferred": preferred or None}
         if required or preferred
         else None,
-        "MountOptions": options if volume.fs_type or volume.mount_flags else None,
+        "MountOptions": options if volume.fs_type or volume.sealed_flags else None,
         "Secrets": None,
         "Parameters": volume.parameters,
         "Context": volume.context,

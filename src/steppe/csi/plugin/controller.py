@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from steppe.model.volume import READER_MODES, Access
 
 MIB = 1 << 20
 DEFAULT_BYTES, LEAST_BYTES = 1024 * MIB, 16 * MIB
+_OWNER = re.compile(r"[0-9]{1,9}:[0-9]{1,9}")
 _FREEZE, _THAW = 0xC0045877, 0xC0045878
 
 
@@ -60,7 +62,8 @@ class Controller:
                 with volume.making(facts) as image:
                     _resize(image, _size(request.capacity_range, 0))
                     if formatted:
-                        run_tool("mkfs.ext4", "-q", "-m", "0", "-b", "4096", image)
+                        owner = f"root_owner={request.parameters.get('owner', '0:0')}"
+                        run_tool("mkfs.ext4", "-q", "-m", "0", "-b", "4096", "-E", owner, image)
             return wire.Created(volume=self._describe(volume))
 
     def _check(self, request: wire.CreateVolume) -> None:
@@ -68,10 +71,8 @@ class Controller:
             raise PluginError(Code.INVALID_ARGUMENT, "a volume needs a name and a capability")
         if cause := objection(request.volume_capabilities):
             raise PluginError(Code.INVALID_ARGUMENT, cause)
-        if request.parameters:
-            raise PluginError(
-                Code.INVALID_ARGUMENT, f"the plugin takes no parameters, such as {min(request.parameters)}"
-            )
+        if request.parameters.keys() - {"owner"} or not _OWNER.fullmatch(request.parameters.get("owner", "0:0")):
+            raise PluginError(Code.INVALID_ARGUMENT, 'the only parameter is owner = "UID:GID"')
         wanted = request.accessibility_requirements.requisite
         if wanted and not any(dict(each.segments) == self.topology for each in wanted):
             raise PluginError(Code.RESOURCE_EXHAUSTED, f"this controller makes volumes only in {self.topology}")

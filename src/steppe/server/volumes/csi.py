@@ -13,6 +13,7 @@ from steppe.model.volume import CsiVolume, Secrets, VolumeKey, VolumeState
 from steppe.server.volumes.checks import check_csi_volume
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
 from steppe.server.volumes.outcomes import forgive
+from steppe.server.volumes.sealing import opened, sealed
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NAMESPACES
 from steppe.state.transaction import Txn
@@ -54,6 +55,7 @@ class CsiVolumes:
     async def create(self, spec: CsiVolume) -> CsiVolume:
         """For a volume that exists, this is an update, which may expand it."""
         check_csi_volume(spec, creating=True)
+        spec = await sealed(self._calls.keyring, spec)
         async with self._locks.hold((VolumeKind.CSI, *spec.key)):
             old = self._store.snapshot.get(CSI_VOLUMES, spec.key)
             if old is not None and old.state is not VolumeState.PENDING:
@@ -77,6 +79,7 @@ class CsiVolumes:
 
     async def register(self, spec: CsiVolume) -> CsiVolume:
         check_csi_volume(spec, creating=False)
+        spec = await sealed(self._calls.keyring, spec)
         async with self._locks.hold((VolumeKind.CSI, *spec.key)):
             view = self._store.snapshot
             if (old := view.get(CSI_VOLUMES, spec.key)) is not None:
@@ -91,6 +94,7 @@ class CsiVolumes:
     async def _validate(self, volume: CsiVolume) -> None:
         if not needs_controller(self._store.snapshot, volume.plugin_id):
             return
+        volume = opened(self._calls.keyring, volume)
         wanted = capabilities_of(volume)
         request = wire.Validate(
             volume_id=volume.external_id,
@@ -228,9 +232,9 @@ def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
         old,
         capabilities=spec.capabilities,
         fs_type=spec.fs_type,
-        mount_flags=spec.mount_flags,
+        sealed_flags=spec.sealed_flags,
         context=spec.context or old.context,
-        secrets=spec.secrets if spec.secrets.values else old.secrets,
+        sealed_secrets=spec.sealed_secrets or old.sealed_secrets,
         capacity_min_bytes=spec.capacity_min_bytes or old.capacity_min_bytes,
         capacity_max_bytes=spec.capacity_max_bytes,
         expanding=spec.capacity_min_bytes > size > 0 or old.expanding,

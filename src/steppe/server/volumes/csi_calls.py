@@ -10,8 +10,9 @@ from steppe.model.record import replace
 from steppe.model.volume import READER_MODES, CsiVolume, Failure, Secrets, Topology, VolumeKey, VolumeState
 from steppe.model.volume_attachment import Attachment, State
 from steppe.rpc.volumes import NodeAction, NodeCall
+from steppe.server.keyring.service import Keyring
 from steppe.server.store import Store
-from steppe.server.volumes import outcomes
+from steppe.server.volumes import outcomes, sealing
 from steppe.server.volumes.remote import Controller, Locks, Remote
 from steppe.state.transaction import Txn
 from steppe.state.volume_steps import Action, Step
@@ -34,15 +35,16 @@ def is_refusal(error: SteppeError) -> bool:
 
 
 class CsiCalls:
-    def __init__(self, store: Store, remote: Remote) -> None:
-        self._store, self._remote, self._nodes = store, remote, Locks()
+    def __init__(self, store: Store, remote: Remote, keyring: Keyring) -> None:
+        self._store, self._remote, self._nodes, self.keyring = store, remote, Locks(), keyring
 
     async def perform(self, key: VolumeKey, step: Step, secrets: Secrets | None = None) -> None:
         """Stores a failure, and then raises it. `secrets` are a request's own, on top of the volume's."""
         volume = self._store.snapshot.get(CSI_VOLUMES, key)
-        if volume is not None and secrets is not None:
-            volume = replace(volume, secrets=Secrets(volume.secrets.values | secrets.values))
         try:
+            if volume is not None and step.action not in _NEEDS_NO_SECRETS:
+                volume = sealing.opened(self.keyring, volume)
+                volume = replace(volume, secrets=Secrets(volume.secrets.values | (secrets.values if secrets else {})))
             if step.link is not None:
                 await self._on_link(volume, step.link, step)
             elif volume is not None:
@@ -54,6 +56,8 @@ class CsiCalls:
 
     async def _on_link(self, volume: CsiVolume | None, link: Attachment, step: Step) -> None:
         context: dict[str, str] = {}
+        if step.action not in _NEEDS_NO_SECRETS:
+            link = replace(link, mount_flags=sealing.mount_flags(self.keyring, link))
         if volume is not None and step.action in (Action.ATTACH, Action.DETACH):
             async with self._nodes.hold((link.plugin_id, link.node_id)):  # Back ends race for a node's device names.
                 context = await (self._attach if step.action is Action.ATTACH else self._detach)(volume, link)

@@ -171,6 +171,13 @@ class Keeper:
             self._retries.get(key, {}).pop(work.name, None)
 
     def _choose(self, key: Key) -> _Work | None:
+        try:
+            return self._next_work(key)
+        except Exception:  # One bad record must not stop the work on the others. The sweep comes back to it.
+            log.exception("the controller failed on volume %s/%s", key[1], key[2])
+            return None
+
+    def _next_work(self, key: Key) -> _Work | None:
         """What to do now. With nothing, it arranges to be woken when there may be something."""
         loop, now_ns = asyncio.get_running_loop(), self._server.sources.now_ns()
         view, retries, delays_s = self._store.snapshot, self._retries.get(key, {}), []

@@ -23,7 +23,7 @@ class Volumes:
         self._keeper: Keeper | None = None
         self.locks = Locks()  # Whoever calls a plugin about a volume holds that volume's.
         self.remote = Remote(server)
-        self.csi_calls = CsiCalls(server.store, self.remote)
+        self.csi_calls = CsiCalls(server.store, self.remote, server.keyring)
         self.host = HostVolumes(server, self.remote, self.locks)
         self.csi = CsiVolumes(server, self)
         self.snapshots = Snapshots(server.store, self.remote, self.locks, self.csi_calls)

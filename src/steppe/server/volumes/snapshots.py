@@ -14,6 +14,7 @@ from steppe.server.volumes.checks import check_map, check_name
 from steppe.server.volumes.csi import find_csi_volume
 from steppe.server.volumes.csi_calls import CsiCalls
 from steppe.server.volumes.remote import Controller, Locks, Remote
+from steppe.server.volumes.sealing import opened
 
 READY_POLLS = 5
 MAX_PAGE = 2**31 - 1
@@ -43,7 +44,7 @@ class Snapshots:
             request = wire.CreateSnapshot(
                 source_volume_id=volume.external_id,
                 name=name,
-                secrets=volume.secrets.values | secrets.values,
+                secrets=opened(self._calls.keyring, volume).secrets.values | secrets.values,
                 parameters=parameters,
             )
             return (await self._remote.call(controller, protocol.CREATE_SNAPSHOT, request)).snapshot

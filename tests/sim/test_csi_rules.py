@@ -1,0 +1,132 @@
+"""What the CSI specification demands of an orchestrator, beyond the order of calls that the back end checks."""
+
+import types
+
+import pytest
+
+from steppe.client.volumes.plugins import fingerprint, probe
+from steppe.csi import wire_pb2 as wire
+from steppe.csi.protocol import Code, PluginError
+from steppe.errors import Conflict, Invalid
+from steppe.model.volume import Secrets
+from tests.sim.backend import Fault
+from tests.sim.cluster import job
+from tests.sim.storage import StorageCluster, csi
+
+READER = "multi-node-reader-only"
+
+
+@pytest.fixture
+def sim():
+    with StorageCluster() as cluster:
+        yield cluster
+
+
+def able(sim, *abilities):
+    sim.abilities = ("CREATE_DELETE_VOLUME", *abilities)
+    sim.add_node("n1")
+
+
+@pytest.mark.parametrize("abilities", [(), ("PUBLISH_READONLY",)])
+def test_an_attach_is_read_only_only_if_the_plugin_offers_that(sim, abilities):
+    able(sim, *abilities)
+    sim.csi_volume("v", mode=READER)
+    sim.run(job("db", group=csi("v", READER, read_only=True)))
+    sim.wait(3)
+    assert sim.backend.requests("ControllerPublishVolume")[0].readonly == bool(abilities)
+    assert sim.backend.requests("NodePublishVolume")[0].readonly
+
+
+def test_a_volume_is_where_the_plugin_says_and_only_a_zoned_plugin_hears_of_topology(sim):
+    sim.zoned = False
+    able(sim)
+    assert sim.csi_volume("v", zone="elsewhere").topologies == ({"zone": "dc1"},)
+    (request,) = sim.backend.requests("CreateVolume")
+    assert not request.HasField("accessibility_requirements") and not request.HasField("capacity_range")
+
+
+def test_an_offline_expansion_waits_until_the_volume_is_off_its_nodes(sim):
+    able(sim, "EXPAND_VOLUME", "OFFLINE")
+    sim.csi_volume("v", capacity_min_bytes=10)
+    sim.run(job("db", group=csi("v")))
+    sim.wait(3)
+    with pytest.raises(Conflict, match="not in use"):
+        sim.csi_volume("v", capacity_min_bytes=20)
+    assert sim.backend.count("ControllerExpandVolume") == 0
+    sim.stop("db")
+    sim.wait(3)
+    sim.csi_volume("v", capacity_min_bytes=20)
+    sim.run(job("db", group=csi("v")))
+    sim.wait(3)
+    assert [call[0] for call in sim.backend.calls[-2:]] == ["NodePublishVolume", "NodeExpandVolume"]
+
+
+@pytest.mark.parametrize("code", [code for code in Code if code])
+def test_every_error_is_retried_or_shown_as_final(sim, code):
+    able(sim)
+    sim.csi_volume("v")
+    sim.backend.faults["NodeStageVolume"] = Fault(code, times=2)
+    sim.run(job("db", group=csi("v")))
+    sim.wait(10)
+    final = code.name in ("INVALID_ARGUMENT", "ALREADY_EXISTS", "OUT_OF_RANGE", "UNIMPLEMENTED", "UNAUTHENTICATED")
+    assert sim.backend.count("NodeStageVolume") == (1 if final else 3)
+    sim.stop("db")
+    sim.wait(3)
+    assert sim.backend.count("NodeUnstageVolume") == 1 and not sim.leftovers()
+
+
+def test_a_member_of_a_group_snapshot_is_not_deleted(sim):
+    able(sim, "CREATE_DELETE_SNAPSHOT", "LIST_SNAPSHOTS")
+    member = {"snapshot": {"snapshot_id": "s", "group_snapshot_id": "g"}}
+    sim.backend.replies["ListSnapshots"] = wire.SnapshotPage(entries=[member])
+    with pytest.raises(Invalid, match="group snapshot"):
+        sim.do(sim.volumes.snapshots.delete("disks", "s", Secrets()))
+    assert sim.backend.count("DeleteSnapshot") == 0
+
+
+def test_a_list_passes_its_token_on_and_drops_nodes_that_were_not_promised(sim):
+    able(sim, "LIST_VOLUMES")
+    sim.backend.replies["ListVolumes"] = wire.VolumePage(entries=[{"status": {"published_node_ids": ["x"]}}])
+    page = sim.do(sim.volumes.snapshots.external_volumes("disks", 2**40, "token"))
+    assert not page.entries[0].status.published_node_ids
+    assert sim.backend.requests("ListVolumes") == [wire.ListVolumes(max_entries=2**31 - 1, starting_token="token")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"name": "n" * 129}, "128 bytes"),
+        ({"name": "a\x07"}, "control characters"),
+        ({"capabilities": ()}, "at least one capability"),
+        ({"capacity_min_bytes": -1}, "negative"),
+        ({"parameters": {"a": "b" * 4096}}, "over 4096"),
+        ({"mount_flags": ("x" * 4097,)}, "over 4096"),
+        ({"secrets": Secrets({"a b": "c"})}, "key of a secret"),
+        ({"preferred_topologies": ({"zone": "other"},)}, "among the required"),
+        ({"snapshot_id": "s", "clone_id": "c"}, "only one of"),
+    ],
+)
+def test_what_a_plugin_need_not_accept_is_never_sent(sim, fields, cause):
+    able(sim)
+    fields = dict(fields)
+    with pytest.raises(Invalid, match=cause):
+        sim.csi_volume(fields.pop("name", "v"), **fields)
+    assert not sim.backend.calls
+
+
+def answering(**replies):
+    async def call(call, _request, _timeout_s):
+        return replies.get(call.name) or call.reply()
+
+    return types.SimpleNamespace(call=call)
+
+
+async def test_a_plugin_is_ready_unless_it_says_otherwise():
+    await probe(answering())
+    with pytest.raises(PluginError, match="not ready"):
+        await probe(answering(Probe=wire.Readiness(ready={"value": False})))
+
+
+async def test_a_node_plugin_without_an_id_is_not_healthy():
+    with pytest.raises(PluginError, match="no node ID"):
+        await fingerprint(answering(), "node", "alloc")
