@@ -14,6 +14,7 @@ from steppe.scheduler.reconcile import retries
 from steppe.scheduler.reconcile.rollout import phase_of
 from steppe.scheduler.reconcile.survey import Seat, Survey
 from steppe.scheduler.reconcile.table import ACTIONS, Action, Occupant, Phase
+from steppe.state.queries import job_of
 from steppe.state.tables import ALLOCS, NODES
 
 NOT_NEEDED = "alloc not needed due to job update"
@@ -46,10 +47,16 @@ class GroupReconciler:
             if self._job.is_system and tries:
                 self._tend(seat, self._job, Role.CURRENT, canary=True)
                 continue
-            self._tend(seat, self._target, Role.CURRENT)
+            self._tend(seat, self._version_for(seat), Role.CURRENT)
             if tries or (seat.slot is not None and seat.slot.canary):
                 self._tend(self._canary_seat(seat, tries), self._job, Role.CANARY, canary=True)
         self._intent.counts[self._survey.name] = Counts(**self._counts)
+
+    def _version_for(self, seat: Seat) -> Job:
+        """Beside canaries, a replica keeps its own version: a sibling's may be left from a rollout that failed."""
+        if self._target is self._job or (last := seat.last) is None or last.job.version == self._job.version:
+            return self._target
+        return job_of(self._survey.view, last.job)
 
     def _tend(self, seat: Seat, target: Job, role: Role, canary: bool = False) -> None:
         ending = None if seat.slot is None else seat.slot.ending if role is Role.CURRENT else seat.slot.canary_ending
@@ -145,9 +152,10 @@ class GroupReconciler:
             return False
         if self._rollout.awaits_promotion and self._deployment_id and (seat.slot.canary or seat.slot.canary_ending):
             return True
-        # A sysbatch job's work stays done on a node that takes no new work for a while.
-        done = seat.slot.ending and seat.slot.ending.outcome in (Outcome.COMPLETE, Outcome.FAILED)
-        return bool(self._job.type == "sysbatch" and done and self._survey.view.get(NODES, seat.node_id))
+        # A sysbatch job's work stays done on a node that takes no new work for a while, and a node that is
+        # down may yet report it done.
+        ran = seat.slot.ending and seat.slot.ending.outcome is not Outcome.STOPPED
+        return bool(self._job.type == "sysbatch" and ran and self._survey.view.get(NODES, seat.node_id))
 
     def _wait(self, seat: Seat, occupant: Occupant, until_ns: int) -> None:
         self._counts["ignore"] += seat.alloc is not None
@@ -172,7 +180,7 @@ class GroupReconciler:
         """Each replica that the deployment has taken on and that is not healthy uses up one of max_parallel."""
         room = self._survey.group.update.max_parallel if self._survey.group and self._survey.group.update else 0
         for seat in self._survey.seats:
-            if not seat.wanted or not self._in_deployment(seat.last):
+            if not seat.in_rollout or not self._in_deployment(seat.last):
                 continue
             if seat.alloc is not None and seat.alloc.healthy is False:
                 return 0
@@ -196,7 +204,7 @@ class GroupReconciler:
         def rank(seat: Seat) -> tuple[bool, bool, bool]:
             return not self._has_canary(seat), seat.occupant is not Occupant.OLD, not seat.wanted
 
-        candidates = [seat for seat in seats if seat.wanted or not self._job.is_system]
+        candidates = [seat for seat in seats if seat.in_rollout or not self._job.is_system]
         return {(seat.index, seat.node_id) for seat in sorted(candidates, key=rank)[:wanted]}
 
     def _has_canary(self, seat: Seat) -> bool:

@@ -52,11 +52,11 @@ def phase_of(deployment: Deployment | None, group: str) -> Phase:
 def _rollout(survey: Survey, update: UpdateStrategy) -> GroupRollout:
     outdated = len(survey.outdated)
     if survey.job.is_system:  # Its `canary` is a percentage of the nodes.
-        canaries = min(outdated, -(-update.canary * survey.wanted // 100))
+        canaries = min(outdated, -(-update.canary * survey.rollout_size // 100))
     else:
         canaries = update.canary if outdated else 0
     return GroupRollout(
-        desired_total=survey.wanted,
+        desired_total=survey.rollout_size,
         desired_canaries=canaries,
         auto_promote=update.auto_promote,
         auto_revert=update.auto_revert,
@@ -66,7 +66,7 @@ def _rollout(survey: Survey, update: UpdateStrategy) -> GroupRollout:
 
 def _with_totals(deployment: Deployment, surveys: list[Survey]) -> Deployment:
     """Nodes come and go while a system job rolls out."""
-    totals = {survey.name: survey.wanted for survey in surveys}
+    totals = {survey.name: survey.rollout_size for survey in surveys}
     groups = {
         name: replace(rollout, desired_total=totals[name], desired_canaries=min(rollout.desired_canaries, totals[name]))
         for name, rollout in deployment.groups.items()

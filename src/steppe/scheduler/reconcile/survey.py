@@ -34,6 +34,12 @@ class Seat:
     def last(self) -> Alloc | Ending | None:
         return self.alloc or (self.slot.ending if self.slot else None)
 
+    @property
+    def in_rollout(self) -> bool:
+        """A system job's replica cannot move, so a rollout passes it over while its node is closed or away."""
+        stuck = self.node_id and self.occupant in (Occupant.OLD_ON_CLOSED_NODE, Occupant.AWAY_AND_KEPT)
+        return self.wanted and not stuck
+
 
 class Survey:
     def __init__(self, view: View, job: Job, name: str, slots: list[Slot], terrain: Terrain, now_ns: int) -> None:
@@ -45,8 +51,8 @@ class Survey:
         self.seats = self._seats(slots)
 
     @property
-    def wanted(self) -> int:
-        return sum(seat.wanted for seat in self.seats)
+    def rollout_size(self) -> int:
+        return sum(seat.in_rollout for seat in self.seats)
 
     @property
     def outdated(self) -> list[Seat]:
@@ -125,12 +131,15 @@ class Survey:
             seat.alloc = self.view.need(ALLOCS, slot.current)
         if slot.disconnected:
             self._settle_return(seat, self.view.need(ALLOCS, slot.disconnected))
-        if not seat.wanted and seat.alloc is not None:
+        closed = not seat.wanted
+        if closed and seat.alloc is not None:
             seat.wanted = self._stays_on_closed_node(seat.alloc)
         if not seat.wanted:
             seat.occupant = Occupant.UNWANTED
         elif seat.alloc is not None:
             seat.occupant = self.of_live(seat.alloc)
+            if closed and seat.occupant is Occupant.OLD:
+                seat.occupant = Occupant.OLD_ON_CLOSED_NODE
 
     def _stays_on_closed_node(self, alloc: Alloc) -> bool:
         """A system job's allocation stays on a node that takes no new work, as long as the node suits it."""

@@ -18,6 +18,7 @@ class Occupant(StrEnum):
     UP_TO_DATE = auto()
     OLD_BUT_FIT = auto()  # An older version that can become the newest where it is.
     OLD = auto()
+    OLD_ON_CLOSED_NODE = auto()  # Of a system job, on a node that takes no new allocation for now.
     MIGRATING = auto()
     AWAY = auto()  # Its node is disconnected.
     AWAY_AND_KEPT = auto()  # The same, with `replace = false`.
@@ -64,6 +65,7 @@ ACTIONS: Final = {
     Occupant.UP_TO_DATE: _always(Action.KEEP),
     Occupant.OLD_BUT_FIT: _row(Action.UPDATE, Action.UPDATE, Action.UPDATE, Action.KEEP, Action.KEEP),
     Occupant.OLD: _row(Action.REPLACE, Action.ROLL, Action.KEEP, Action.KEEP, Action.KEEP),
+    Occupant.OLD_ON_CLOSED_NODE: _always(Action.KEEP),
     Occupant.MIGRATING: _always(Action.MOVE),
     Occupant.AWAY: _always(Action.STAND_IN),
     Occupant.AWAY_AND_KEPT: _always(Action.WAIT),
