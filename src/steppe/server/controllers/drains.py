@@ -8,7 +8,6 @@ from steppe.model.evaluation import Trigger
 from steppe.model.job.policies import MigrateStrategy
 from steppe.model.node import DrainStatus
 from steppe.model.record import replace
-from steppe.model.slot import Outcome
 from steppe.server.controllers.loop import Controller
 from steppe.server.evals import wake_jobs
 from steppe.server.nodes import end_drain
@@ -75,13 +74,13 @@ def _due_to_move(view: View, allocs: list[Alloc]) -> list[Alloc]:
 
 
 def _in_transit(view: View, sibling: Alloc) -> int:
-    """The group's replicas that are on their way to another node, or have arrived and are yet to be judged."""
+    """The group's replicas that are down, on their way to another node, or there and yet to be judged."""
     total = 0
     for slot in view.find(SLOTS_BY_JOB, sibling.job.key):
         if slot.group != sibling.group:
             continue
         if not slot.current:
-            total += slot.ending is not None and slot.ending.outcome in (Outcome.STOPPED, Outcome.LOST)
+            total += slot.ending is not None
             continue
         alloc = view.need(ALLOCS, slot.current)
         total += alloc.migrate or (alloc.healthy is None and not view.count(DRAINING_NODES, alloc.node_id))
