@@ -11,6 +11,7 @@ from steppe.model.node import NodeStatus
 from steppe.rpc.allocs import COLLECT_ALL, COLLECT_ALLOC, NODE_META, MetaChange
 from steppe.rpc.nodes import Orders
 from steppe.server import nodes
+from steppe.state.tables import OPEN_EVALS
 from tests.client.rig import NO_RETRIES, job, kinds, task, until, wait_for
 from tests.support.cluster import Cluster, end_processes_under, job_text
 from tests.support.cluster import until as poll
@@ -191,3 +192,17 @@ async def test_a_client_finds_the_server_that_answers_and_remembers_the_others(b
     await bare.stop_client()
     await bare.gateway.close()
     assert f"localhost:{bare.port}" in (await bare.start_client(wait=False)).link.servers
+
+
+@pytest.mark.parametrize(("finishes", "runs"), [(True, 1), (False, 2)])
+async def test_lost_batch_work_runs_again_unless_it_finished_meanwhile(rig, finishes, runs):
+    alloc = await rig.run(job(task("t", wait_for("go")), kind="batch"))
+    await rig.gateway.close()
+    await rig.store.write(nodes.set_status, alloc.node_id, NodeStatus.DOWN)
+    if finishes:
+        (rig.folder(alloc) / "t" / "go").touch()
+        await until("its end", lambda: rig.clients["n1"].allocs[alloc.id].exited)
+    await rig.listen()
+    await until("its node's word", lambda: rig.fresh(alloc).status == "complete")
+    await until("the last evaluation", lambda: not rig.store.snapshot.count(OPEN_EVALS, alloc.job.key))
+    assert len(rig.allocs()) == runs

@@ -47,7 +47,7 @@ class Run:
     def __init__(self, node, alloc):
         self.node, self.alloc = node, alloc
         self.status, self.started_ns = ClientStatus.PENDING, 0
-        self.health = ("", None)
+        self.health, self._by_itself = ("", None), False
         self._news, self._ending = asyncio.Event(), None
         self.task = asyncio.get_running_loop().create_task(self._live())
 
@@ -64,13 +64,14 @@ class Run:
         self._news.set()
 
     def end(self, status):
+        self._by_itself = self._by_itself or self._wanted
         self._ending = self._ending or status
         self._news.set()
 
     def report(self):
         phase = {ClientStatus.PENDING: TaskPhase.PENDING, ClientStatus.RUNNING: TaskPhase.RUNNING}
         tasks = {"t": TaskState(phase.get(self.status, TaskPhase.DEAD), started_ns=self.started_ns)}
-        return Report(self.alloc.id, self.status, "", tasks, *self.health)
+        return Report(self.alloc.id, self.status, "", tasks, *self.health, ended_by_itself=self._by_itself)
 
     def _seconds(self, key, default):
         return float(self.group.meta.get(key, default))

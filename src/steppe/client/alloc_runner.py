@@ -46,6 +46,7 @@ class StoredAlloc(Record, frozen=True):
     abandoned: bool = False  # The servers no longer list it.
     exited_ns: int = 0
     settled: bool = False  # The servers have acknowledged its end.
+    ended_by_itself: bool = False
 
 
 class AllocRunner:
@@ -150,7 +151,14 @@ class AllocRunner:
         network = NetworkStatus(self.network.interface, self.network.address) if self.network else None
         verdict = self.stored.health
         return Report(
-            self.alloc.id, status, DESCRIPTIONS[status], states, verdict.deployment_id, verdict.healthy, network
+            self.alloc.id,
+            status,
+            DESCRIPTIONS[status],
+            states,
+            verdict.deployment_id,
+            verdict.healthy,
+            network,
+            self.stored.ended_by_itself,
         )
 
     def save(self, **changes: object) -> None:
@@ -268,6 +276,8 @@ class AllocRunner:
     async def _end_tasks(self) -> None:
         self._ending = True
         why = None if self.told_to_stop else lifecycle.reason_to_end(self.group, self.states)
+        if why is not None:
+            self.save(ended_by_itself=True)
         for hook in reversed(self._hooks):
             await tolerate(f"{self.alloc.id}: {type(hook).__name__} before a stop", hook.stopping())
         waves = [[self.tasks[name] for name in wave] for wave in lifecycle.stopping_order(self.group)]

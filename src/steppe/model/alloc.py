@@ -130,6 +130,7 @@ class Report(Record, frozen=True):
     deployment_id: str = ""
     healthy: bool | None = None
     network: NetworkStatus | None = None
+    ended_by_itself: bool = False  # Before its node heard of any order to stop it.
 
 
 class Alloc(Record, frozen=True, array_like=True):

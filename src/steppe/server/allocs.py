@@ -3,29 +3,32 @@
 from collections.abc import Iterable
 
 from steppe.errors import Conflict, NotFound
-from steppe.model.alloc import ENDED, Alloc, ClientStatus, JobKey, Report
+from steppe.model.alloc import ENDED, Alloc, ClientStatus, Report
 from steppe.model.evaluation import Trigger
 from steppe.model.node import NodeStatus
 from steppe.model.record import replace
+from steppe.model.slot import Outcome, slot_key
 from steppe.server.evals import wake_jobs
 from steppe.server.nodes import set_status
 from steppe.state.allocs import save_allocs
 from steppe.state.queries import job_of
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS, DEPLOYMENTS, HEALTHY_ALLOCS
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, HEALTHY_ALLOCS, SLOTS
 from steppe.state.transaction import Txn
 
 
 def record_reports(tx: Txn, node_id: str, reports: Iterable[Report]) -> None:
     """Takes a node's word on its own allocations. A report of one that was collected is passed over."""
     set_status(tx, node_id, NodeStatus.READY)
-    pairs = []
+    pairs, finished = [], []
     for report in {report.alloc_id: report for report in reports}.values():
         alloc = tx.get(ALLOCS, report.alloc_id)
         if alloc is not None and alloc.node_id == node_id and _may_follow(alloc.status, report.status):
             pairs.append((alloc, _with_report(alloc, report, tx.now_ns)))
+            if report.ended_by_itself and report.status is ClientStatus.COMPLETE and not alloc.serving:
+                finished.append(alloc)
     save_allocs(tx, (new for _, new in pairs))
-    jobs: dict[Trigger, list[JobKey]] = {}
+    jobs = {Trigger.RECONNECT: [alloc.job.key for alloc in finished if _credit_work(tx, alloc)]}
     for old, new in pairs:
         if (trigger := _consequence(tx, old, new)) is not None:
             jobs.setdefault(trigger, []).append(new.job.key)
@@ -44,6 +47,19 @@ def replace_alloc(tx: Txn, alloc_id: str, *, no_shutdown_delay: bool = False) ->
     if not evals:
         raise Conflict(f"allocation {alloc_id[:8]} is stopped already: its job was purged")
     return evals[0]
+
+
+def _credit_work(tx: Txn, alloc: Alloc) -> bool:
+    """Batch work that was given up had finished after all. Unless another is at it, it is not run again."""
+    slot = tx.get(SLOTS, slot_key(alloc))
+    if slot is None or (ending := slot.ending) is None or ending.outcome is Outcome.COMPLETE:
+        return False
+    # A newer slot is from a later run of the job.
+    if ending.job != alloc.job or slot.create_index > alloc.create_index or not job_of(tx, alloc.job).is_batch:
+        return False
+    done = replace(ending, outcome=Outcome.COMPLETE, alloc_id=alloc.id, node_id=alloc.node_id)
+    tx.put(SLOTS, replace(slot, ending=done))
+    return True
 
 
 def _may_follow(stored: ClientStatus, reported: ClientStatus) -> bool:
