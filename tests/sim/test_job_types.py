@@ -1,6 +1,7 @@
 import pytest
 
 from steppe.errors import Invalid
+from steppe.model.alloc import ClientStatus
 from steppe.server import dispatch, jobs, nodes, scaling
 from steppe.state.queries import job_status
 from steppe.state.schema import TABLES
@@ -123,3 +124,39 @@ def test_a_purged_job_leaves_nothing_behind(sim):
     sim.wait(5)
     sim.gc()
     assert {name: sim.view.size(table) for name, table in TABLES.items()} == before
+
+
+@pytest.mark.parametrize("kind", ["batch", "sysbatch"])
+@pytest.mark.parametrize(("run_s", "starts"), [(100, 1), (400, 2)])
+def test_lost_work_runs_again_only_if_it_had_not_finished(sim, kind, run_s, starts):
+    sim.add_node("n1")
+    sim.run(job("work", kind=kind, run_s=run_s))
+    sim.wait(5)
+    sim.cut("n1")
+    sim.wait(200)
+    assert [alloc.status for alloc in sim.allocs("work")] == ["lost"]
+    sim.cut("n1", False)
+    sim.wait(500)
+    assert len(sim.starts) == starts and job_status(sim.view, sim.job("work")) == "dead"
+
+
+def test_prohibit_overlap_waits_for_a_stopped_launch_to_exit(sim):
+    sim.add_nodes("n1", "n2")
+    periodic = 'periodic {\ncrons = ["*/10 * * * *"]\nprohibit_overlap = true\n}'
+    sim.run(job("work", kind="batch", run_s=900, exit_s=60, top=periodic))
+    sim.wait(1190)
+    sim.stop(children(sim)[0])
+    sim.wait(30)
+    assert len(children(sim)) == 1
+
+
+def test_collection_spares_an_allocation_whose_sticky_disk_is_yet_to_pass_on(sim):
+    sim.add_node("n1")
+    sim.run(job("web", group=block("ephemeral_disk", sticky=True), start_s=20))
+    sim.wait(60)
+    (first,) = sim.live("web")
+    sim.end(first, ClientStatus.FAILED)
+    for wait_s, kept in ((5, True), (35, True), (60, False)):  # Before its successor, while that starts, and after.
+        sim.wait(wait_s)
+        sim.gc()
+        assert (first.id in [alloc.id for alloc in sim.allocs("web")]) == kept

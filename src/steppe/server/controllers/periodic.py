@@ -15,7 +15,7 @@ from steppe.server.versions import add_version, find_job
 from steppe.specs.cron import next_launch_ns
 from steppe.state.queries import job_status
 from steppe.state.snapshot import View
-from steppe.state.tables import JOBS, JOBS_BY_PARENT, LAUNCHES
+from steppe.state.tables import ALLOCS_BY_JOB, JOBS, JOBS_BY_PARENT, LAUNCHES
 from steppe.state.transaction import Commit, Txn
 
 CATCH_UP_STEPS = 500
@@ -71,7 +71,13 @@ def _last_missed_ns(periodic: Periodic, due_ns: int, now_ns: int) -> int:
 
 
 def _has_unfinished_child(view: View, job: Job) -> bool:
-    return any(job_status(view, child) is not JobStatus.DEAD for child in view.find(JOBS_BY_PARENT, job.key))
+    return any(_is_unfinished(view, child) for child in view.find(JOBS_BY_PARENT, job.key))
+
+
+def _is_unfinished(view: View, child: Job) -> bool:
+    if child.stop:  # It counts as dead at once, while its tasks may take a while to exit.
+        return not all(alloc.ended for alloc in view.find(ALLOCS_BY_JOB, child.key))
+    return job_status(view, child) is not JobStatus.DEAD
 
 
 def _child_id(job: Job, time_ns: int) -> str:
