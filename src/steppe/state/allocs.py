@@ -126,7 +126,7 @@ def _count_progress(tx: Txn, pairs: Sequence[tuple[Alloc | None, Alloc]]) -> Non
 
 
 def _advanced(rollout: GroupRollout, changes: list[tuple[Alloc | None, Alloc]], now_ns: int) -> GroupRollout:
-    placed = healthy = unhealthy = 0
+    placed = healthy = unhealthy = setbacks = 0
     canaries = dict.fromkeys(rollout.placed_canaries)
     for old, new in changes:
         before = None
@@ -134,6 +134,7 @@ def _advanced(rollout: GroupRollout, changes: list[tuple[Alloc | None, Alloc]], 
             placed += 1
         else:
             before = old.healthy
+            setbacks += bool(before) and old.serving and not new.serving
         if new.healthy != before:
             healthy += (new.healthy is True) - (before is True)
             unhealthy += (new.healthy is False) - (before is False)
@@ -141,8 +142,10 @@ def _advanced(rollout: GroupRollout, changes: list[tuple[Alloc | None, Alloc]], 
             canaries[new.id] = None
         elif new.canary:
             canaries.pop(new.id, None)
-    # The clock starts at the first placement, and again with each allocation that becomes healthy.
-    restarts = rollout.progress_deadline_ns and (healthy > 0 or (placed and not rollout.require_progress_by_ns))
+    # The clock starts at the first placement, and again with each allocation that becomes healthy. The loss of
+    # a healthy one restarts it too, since it may have run out long ago, while the group had done its part.
+    begins = placed and not rollout.require_progress_by_ns
+    restarts = rollout.progress_deadline_ns and (healthy > 0 or setbacks or begins)
     return replace(
         rollout,
         placed=rollout.placed + placed,
