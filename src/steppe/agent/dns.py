@@ -1,0 +1,36 @@
+"""Starts an agent's DNS listener."""
+
+import contextlib
+import logging
+
+from steppe.agent import addresses
+from steppe.api.dns.answers import Locate
+from steppe.api.dns.listener import DnsListener
+from steppe.api.host import Host
+from steppe.errors import Unavailable
+from steppe.model.service import Endpoint, Sought
+from steppe.rpc.services import LOCATE
+
+log = logging.getLogger(__name__)
+
+
+async def serve_dns(host: Host, parts: contextlib.AsyncExitStack) -> None:
+    endpoint, listener = addresses.dns_endpoint(host.config), DnsListener(_locator(host))
+    parts.push_async_callback(listener.close)
+    port = endpoint.port
+    for address in endpoint.hosts:
+        port = await listener.listen(address, port)
+    log.info("DNS is at %s", endpoint.local_address(port))
+
+
+def _locator(host: Host) -> Locate:
+    async def locate(sought: Sought) -> tuple[Endpoint, ...]:
+        if host.server is not None:
+            from steppe.server.services import queries  # A client carries none of the server.
+
+            return queries.locate(host.server.store.snapshot, sought)
+        if host.client is None or not host.client.link.connected:
+            raise Unavailable("no server is in reach")
+        return await host.client.link.call(LOCATE, sought)
+
+    return locate

@@ -1,0 +1,138 @@
+"""Keeps a Consul agent in step. Each pass compares what it holds with what it should, so nothing is ever missed.
+
+Consul runs the network checks itself, so that they go on while this agent is away. Scripts are run here.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection
+from urllib.parse import quote
+
+from steppe.client.services.adverts import SCRIPT, Advert
+from steppe.client.services.consul_documents import CHECK_PREFIX, Json, is_current, owner_of, service_document
+from steppe.client.services.registry import Owner, Results
+from steppe.client.stores.consul import Consul
+from steppe.client.waiting import Changes, within
+from steppe.errors import Invalid, PermissionDenied, SteppeError
+from steppe.model.service import Health
+from steppe.rpc.services import CheckResult
+
+log = logging.getLogger(__name__)
+
+PASS_EVERY_S = 1.0
+IDLE_PASS_EVERY_S = 30.0
+
+
+class ConsulRegistry:
+    def __init__(
+        self, consul: Consul, node_id: str, restored: Collection[Owner], on_refusal: Callable[[Owner, str], None]
+    ) -> None:
+        """The services of `restored` owners stay as they are until their first `put`."""
+        self._consul, self._node_id, self._on_refusal = consul, node_id, on_refusal
+        self._restored = set(restored)
+        self._wanted: dict[Owner, tuple[tuple[Advert, ...], Results]] = {}
+        self._checks: dict[str, Json] = {}  # As the last pass found them.
+        self._pushed: dict[str, CheckResult] = {}  # The scripts' results that Consul has.
+        self._refusals: dict[str, str] = {}  # By service ID.
+        self._trouble = ""
+        self._puts = self._puts_tried = 0
+        self._wake, self._passes = asyncio.Event(), Changes()
+
+    def put(self, owner: Owner, adverts: tuple[Advert, ...], results: Results) -> None:
+        self._restored.discard(owner)
+        before, _ = self._wanted.pop(owner, (None, {}))
+        if adverts:
+            self._wanted[owner] = adverts, results
+        if adverts != before:
+            self._puts += 1
+            self._wake.set()
+
+    async def caught_up(self, owner: Owner) -> None:
+        puts = self._puts
+        await self._passes.until(lambda: self._puts_tried >= puts)
+
+    async def next_result(self, check_id: str) -> CheckResult:
+        """Consul's verdict at the next pass that finds one. During an outage there is none."""
+        while True:
+            await self._passes.next()
+            held = self._checks.get(CHECK_PREFIX + check_id)
+            if held is not None and held.get("Output"):  # Without output, it has not run yet.
+                health = Health(held["Status"]) if held["Status"] in list(Health) else Health.CRITICAL
+                return CheckResult(health, held["Output"], time_ns=time.time_ns())
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                puts = self._puts
+                await self._try_pass()
+                self._puts_tried = puts
+                self._passes.announce()
+                await within(PASS_EVERY_S if self._wanted or self._trouble else IDLE_PASS_EVERY_S, self._wake)
+        finally:
+            await self._consul.close()
+
+    async def _try_pass(self) -> None:
+        try:
+            await self._pass()
+        except SteppeError as error:
+            if str(error) != self._trouble:
+                log.warning("services cannot be kept in step with Consul, and will catch up later: %s", error)
+            self._trouble, self._checks = str(error), {}
+        else:
+            if self._trouble:
+                log.info("services are in step with Consul again")
+            self._trouble = ""
+
+    async def _pass(self) -> None:
+        services, self._checks = await self._list("services"), await self._list("checks")
+        wanted = {
+            advert.id: (owner, advert, results)
+            for owner, (adverts, results) in self._wanted.items()
+            for advert in adverts
+        }
+        for service_id, held in services.items():
+            owner = owner_of(held, self._node_id)
+            if owner is not None and service_id not in wanted and owner not in self._restored:
+                await self._change(f"service/deregister/{quote(service_id, safe='')}")
+        self._forget_all_but([advert for _, advert, _ in wanted.values()])
+        for owner, advert, results in wanted.values():
+            try:
+                await self._register(service_document(advert, results, self._node_id, owner), services.get(advert.id))
+                await self._push_scripts(advert, results)
+            except (Invalid, PermissionDenied) as error:  # One bad service must not hold up the others.
+                if self._refusals.get(advert.id) != str(error):
+                    self._refusals[advert.id] = str(error)
+                    self._on_refusal(owner, f'service "{advert.service.name}" is not registered: {error}')
+
+    async def _register(self, wanted: Json, held: Json | None) -> None:
+        wanted_checks = {check["CheckID"] for check in wanted["Checks"]}
+        its_checks = (key for key, check in self._checks.items() if check.get("ServiceID") == wanted["ID"])
+        held_checks = {key for key in its_checks if key.startswith(CHECK_PREFIX)}
+        if held is None or not is_current(held, wanted) or wanted_checks - held_checks:
+            await self._change("service/register", wanted)
+        for check_id in held_checks - wanted_checks:
+            await self._change(f"check/deregister/{quote(check_id, safe='')}")
+
+    async def _push_scripts(self, advert: Advert, results: Results) -> None:
+        for target in advert.targets:
+            result = results[target.id]
+            if target.check.type == SCRIPT and result.health and result != self._pushed.get(target.id):
+                update = {"Status": result.health, "Output": result.output}
+                await self._change(f"check/update/{CHECK_PREFIX}{target.id}", update)
+                self._pushed[target.id] = result
+
+    def _forget_all_but(self, adverts: list[Advert]) -> None:
+        kept = {advert.id for advert in adverts} | {target.id for advert in adverts for target in advert.targets}
+        self._pushed = {key: result for key, result in self._pushed.items() if key in kept}
+        self._refusals = {key: text for key, text in self._refusals.items() if key in kept}
+
+    async def _list(self, what: str) -> dict[str, Json]:
+        found = (await self._consul.call("GET", f"/v1/agent/{what}")).data
+        if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
+            raise Invalid(f"`consul.address` does not answer /v1/agent/{what} as a Consul agent does")
+        return found
+
+    async def _change(self, path: str, body: Json | None = None) -> None:
+        await self._consul.call("PUT", f"/v1/agent/{path}", body)

@@ -1,0 +1,51 @@
+"""What `job plan` says of a job that expects Consul, where there is none."""
+
+import re
+
+from steppe.model.cluster import ALL_POOLS
+from steppe.model.job.job import Job
+from steppe.model.service import USES_CONSUL
+from steppe.specs.agent_config import AgentConfig
+from steppe.state.snapshot import View
+from steppe.state.tables import NODES, NODES_BY_POOL
+
+_QUOTED = re.compile(r'"(?:[^"\\]+|\\.?)*"?|`[^`]*`?')  # An open quote runs to the end, so nothing backtracks.
+_WORD = re.compile(r"[$.\w]+")
+_SERVICE_FUNCTIONS = frozenset({"service", "services"})
+_KEY_FUNCTIONS = frozenset({"key", "keyOrDefault", "keyExists", "ls", "safeLs", "tree", "safeTree"})
+
+
+def without_consul(view: View, job: Job, config: AgentConfig) -> str:
+    """Each client decides for itself. While the job's pool has none, this server's settings stand in for theirs."""
+    if not (effects := _effects(job)):
+        return ""
+    nodes = list(view.rows(NODES)) if job.node_pool == ALL_POOLS else view.find(NODES_BY_POOL, job.node_pool)
+    nodes = [node for node in nodes if not node.silent]
+    lacking = sum(USES_CONSUL not in node.attributes for node in nodes)
+    if not lacking and (nodes or config.consul.address):
+        return ""
+    where = "" if lacking == len(nodes) else f" on {lacking} of {len(nodes)} nodes"
+    return f"No Consul is configured{where}, so:\n" + "\n".join(f"* {effect}" for effect in effects)
+
+
+def _effects(job: Job) -> list[str]:
+    services = (service for group in job.task_groups for service in group.all_services())
+    names = ", ".join(dict.fromkeys(service.name for service in services if service.provider == "consul"))
+    called = _words_in_templates(job)
+    effects = {
+        f"these Consul services go into the built-in catalogue: {names}": names,
+        "`service` and `services` in templates read the built-in catalogue": called & _SERVICE_FUNCTIONS,
+        "`key`, `ls` and `tree` in templates read variables: the key a/b is the item b of the variable consul/a": (
+            called & _KEY_FUNCTIONS
+        ),
+    }
+    return [effect for effect, applies in effects.items() if applies]
+
+
+def _words_in_templates(job: Job) -> set[str]:
+    words: set[str] = set()
+    for template in (each for group in job.task_groups for task in group.tasks for each in task.templates):
+        for piece in template.embedded_tmpl.split(template.left_delim or "{{")[1:]:
+            action = piece.partition(template.right_delim or "}}")[0]
+            words.update(_WORD.findall(_QUOTED.sub(" ", action)))
+    return words
