@@ -6,10 +6,12 @@ from typing import Any, Final, Generic
 
 from steppe.model.keys import Sealed
 from steppe.model.variable import items_purpose
+from steppe.model.volume import flags_purpose, secrets_purpose
 from steppe.state.acl import TOKENS
 from steppe.state.schema import Table, V
 from steppe.state.snapshot import View
 from steppe.state.variables import VARIABLES
+from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Holder(Generic[V]):
 SEALED: Final[tuple[Holder[Any], ...]] = (
     Holder(TOKENS, "secret", lambda token: token.purpose),
     Holder(VARIABLES, "items", lambda variable: items_purpose(variable.key)),
+    Holder(CSI_VOLUMES, "sealed_secrets", lambda volume: secrets_purpose(volume.key)),
+    Holder(CSI_VOLUMES, "sealed_flags", lambda volume: flags_purpose(volume.key)),
+    Holder(ATTACHMENTS, "sealed_flags", lambda link: flags_purpose(link.volume_key)),
 )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from steppe.errors import Unavailable
 
 KEY_BYTES = 32
+_IN_MEMORY = secrets.token_bytes(KEY_BYTES)
 _MAX_FILE_BYTES = 1024
 _HOW_TO_MAKE = "`head -c 32 /dev/urandom | base64`"
 
@@ -27,7 +28,6 @@ class RootKey:
 
     def __init__(self, path: Path | None = None, *, may_create: bool = True) -> None:
         self._path, self._may_create = path, may_create
-        self._in_memory = secrets.token_bytes(KEY_BYTES) if path is None else b""
 
     def matching(self, root_id: str) -> bytes:
         """The key that stored keys were wrapped with."""
@@ -57,7 +57,7 @@ class RootKey:
 
     def _read(self) -> bytes | None:
         if self._path is None:
-            return self._in_memory
+            return _IN_MEMORY
         try:
             with self._path.open("rb") as file:
                 text = file.read(_MAX_FILE_BYTES)

@@ -16,6 +16,7 @@ from steppe.server.keyring.holders import SEALED, Holder
 from steppe.server.keyring.root import RootKey
 from steppe.server.store import Store
 from steppe.specs.agent_config import ServerConfig
+from steppe.state.snapshot import View
 from steppe.state.transaction import Txn
 from steppe.state.variables import KEYS
 
@@ -32,9 +33,9 @@ class Keyring:
         self._signers: dict[str, RSAPrivateKey] = {}
         self._adding = asyncio.Lock()
 
-    def check(self) -> None:
-        """Raises unless this server has the root key that the stored keys need."""
-        for root_id in {key.root_id for key in self._store.snapshot.rows(KEYS)}:
+    def check(self, view: View | None = None) -> None:
+        """Raises unless this server has the root key that the stored keys need, or those in `view`."""
+        for root_id in {key.root_id for key in (view or self._store.snapshot).rows(KEYS)}:
             self._root.matching(root_id)
 
     async def active(self) -> RingKey:
@@ -109,7 +110,7 @@ class Keyring:
     async def _add(self, publish_time_ns: int) -> RingKey:
         stored = next(self._store.applied.rows(KEYS), None)
         root = self._root.for_new_keyring() if stored is None else self._root.matching(stored.root_id)
-        key = await asyncio.to_thread(cipher.generate, self._store.sources.new_id(), root)
+        key = cipher.generate(self._store.sources.new_id(), root)  # Rare enough to need no thread.
         return await self._store.write(life.add_key, key, publish_time_ns)
 
     def _seal(self, plain: bytes, purpose: str) -> Sealed:
