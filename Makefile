@@ -29,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m bench.scale
+	$(BIN)/python -u -m bench.scale
 
 simulate: install
 	$(BIN)/python -m tests.sim.run 0 $(SEEDS)

@@ -1,0 +1,139 @@
+"""How one server behaves at scale: `python -m bench.scale [live] [million] [growth] [storms]`."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from bench.rig import WRITER, ZONES, Rig, job, node, server, wait_for
+
+IDLE_S = 60  # Longer than a node of this fleet takes between heartbeats.
+
+
+def live() -> None:
+    """5,000 nodes that heartbeat, fetch and report, while jobs are submitted."""
+    jobs = [job(f"web-{n}", 500) for n in range(40)]
+    with server("") as rig, rig.live([node(n) for n in range(5000)]):
+        with rig.pauses() as pauses:
+            took_s = rig.submit(jobs) + wait_for(lambda: rig.count(jobs, "Running") == 20_000)
+        print(f"  20,000 allocations placed and reported running in {took_s:.1f} s; longest pause {_ms(pauses)}")
+        wait_for(lambda: all(d["Status"] == "successful" for d in rig.call("GET", "deployments")))
+        before_s = rig.cpu_s()
+        time.sleep(IDLE_S)
+        idle = (rig.cpu_s() - before_s) / IDLE_S
+        down = sum(listed["Status"] != "ready" for listed in rig.call("GET", "nodes")) + rig.count(jobs, "Lost")
+        print(f"  idle: {idle:.1%} of a core, {rig.memory_mb():.0f} MB; wrongly down or lost: {down}")
+
+
+def million() -> None:
+    """A million allocations on 10,000 nodes."""
+    with server() as rig:
+        rig.register([node(n) for n in range(10_000)])
+        with rig.pauses() as pauses:
+            tenths = [rig.submit([job(f"job-{tenth}-{n}", 1000) for n in range(100)]) for tenth in range(10)]
+        rates = [100_000 / seconds for seconds in tenths]
+        print(f"  first tenth {rates[0]:,.0f}/s, last {rates[-1]:,.0f}/s ({rates[-1] / rates[0]:.0%})")
+        print(f"  peak {rig.peak_mb():,.0f} MB; longest pause {_ms(pauses)}")
+        for path in ("allocations?per_page=100", "allocations?per_page=100&next_token=c", "jobs?per_page=100"):
+            began = time.perf_counter()
+            rig.call("GET", path)
+            print(f"  GET {path}: {_ms([time.perf_counter() - began])}")
+        began = time.perf_counter()
+        rig.cluster.server.restart()
+        print(f"  restart after kill -9: {time.perf_counter() - began:.1f} s")
+
+
+def _more_nodes(rig: Rig, size: int) -> None:
+    rig.register([node(n) for n in range(size)])
+    rig.submit([job("agent", 1, kind="system")])
+
+
+def _more_jobs(rig: Rig, size: int) -> None:
+    rig.submit([job(f"job-{n}", 1) for n in range(size)])
+
+
+def _more_volumes(rig: Rig, size: int) -> None:
+    for number in range(size):
+        name, zone = f"db{number // 100}[{number % 100}]", {"Segments": {"zone": ZONES[number % len(ZONES)]}}
+        volume = {"ID": name, "Name": name, "ExternalID": name, "PluginID": "disks"}
+        volume |= {"RequestedCapabilities": [WRITER], "RequestedTopologies": {"Required": [zone]}}
+        rig.call("PUT", f"volume/csi/{name.replace('[', '%5B').replace(']', '%5D')}", {"Volumes": [volume]})
+    requests = [
+        {"Name": "v", "Type": "csi", "Source": f"db{n}", "PerAlloc": True, **WRITER} for n in range(size // 100)
+    ]
+    rig.submit([job(request["Source"], 100, Volumes={"v": request}) for request in requests])
+
+
+def _more_blocked(rig: Rig, size: int) -> None:
+    rig.submit([job(f"huge-{n}", 1, memory_mb=10**6) for n in range(size)])
+
+
+def growth() -> None:
+    """The server's CPU time and memory for ten times the work. Ten times, or less, is linear."""
+    for work in (_more_nodes, _more_jobs, _more_volumes, _more_blocked):
+        costs = []
+        for size in (1000, 10_000):
+            with server() as rig:
+                if work is not _more_nodes:
+                    rig.register([node(n) for n in range(500)])
+                cpu_s, memory_mb = rig.cpu_s(), rig.memory_mb()
+                work(rig, size)
+                costs.append((rig.cpu_s() - cpu_s, rig.memory_mb() - memory_mb))
+        (small_s, small_mb), (large_s, large_mb) = costs
+        print(
+            f"  {work.__name__.removeprefix('_more_')}, 1,000 to 10,000: CPU {small_s:.1f} to {large_s:.1f} s "
+            f"({large_s / small_s:.1f} times), memory {small_mb:.0f} to {large_mb:.0f} MB"
+        )
+
+
+def _lost_nodes() -> None:
+    jobs = [job(f"web-{n}", 500) for n in range(20)]
+    with server('min_heartbeat_ttl = "10s"\nheartbeat_grace = "10s"\nmax_heartbeats_per_second = 1000') as rig:
+        with rig.live([node(n) for n in range(1000)]) as doomed:
+            rig.submit(jobs)
+            wait_for(lambda: rig.count(jobs, "Running") == 10_000)
+            with rig.live([node(n) for n in range(1000, 2000)]), rig.pauses() as pauses:
+                doomed.kill()
+                wait_for(lambda: rig.count(jobs, "Lost"))
+                took_s = wait_for(lambda: rig.count(jobs, "Lost") == 10_000 == rig.count(jobs, "Running"))
+        print(f"  1,000 nodes lost: 10,000 replaced and running {took_s:.1f} s after the first; pause {_ms(pauses)}")
+
+
+def _woken_jobs() -> None:
+    jobs = [job(f"job-{n}", 1, memory_mb=16, cpu_mhz=1, EphemeralDisk={"SizeMB": 10}) for n in range(10_000)]
+    for spec in jobs:
+        spec["TaskGroups"][0]["Tasks"][0]["LogConfig"] = {"MaxFiles": 1, "MaxFileSizeMB": 1}
+    with server() as rig:
+        rig.submit(jobs)
+        with rig.pauses() as pauses:
+            began = time.perf_counter()
+            rig.register([node(0)])
+            wait_for(lambda: rig.count(jobs[-20:], "Starting") == 20)
+        took_s = time.perf_counter() - began
+        placed = rig.count(jobs, "Starting")
+        print(f"  10,000 blocked, one new node: {placed:,} placed in {took_s:.1f} s; pause {_ms(pauses)}")
+
+
+def _one_large_job() -> None:
+    with server() as rig:
+        rig.register([node(n) for n in range(5000)])
+        with rig.pauses() as pauses:
+            took_s = rig.submit(jobs := [job("large", 50_000)])
+        print(f"  one job of 50,000: {rig.count(jobs, 'Starting'):,} placed in {took_s:.1f} s; pause {_ms(pauses)}")
+
+
+def storms() -> None:
+    """Much at once."""
+    for storm in (_lost_nodes, _woken_jobs, _one_large_job):
+        storm()
+
+
+def _ms(seconds: list[float]) -> str:
+    return f"{max(seconds) * 1000:.0f} ms"
+
+
+SCENARIOS: dict[str, Callable[[], None]] = {run.__name__: run for run in (live, million, growth, storms)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SCENARIOS:
+        print(f"{name}: {SCENARIOS[name].__doc__}", flush=True)
+        SCENARIOS[name]()
