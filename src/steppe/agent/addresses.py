@@ -48,6 +48,11 @@ def rpc_endpoint(config: AgentConfig) -> Endpoint:
     return _endpoint(config.addresses.rpc or config.bind_addr, config.ports.rpc, config.advertise.rpc, guarded)
 
 
+def dns_endpoint(config: AgentConfig) -> Endpoint:
+    """DNS asks for no token, so it does not follow `bind_addr`."""
+    return _endpoint(config.dns.address, config.dns.port, "", guarded=False)
+
+
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

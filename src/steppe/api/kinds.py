@@ -21,6 +21,7 @@ from steppe.api.views.deployments import deployment_document
 from steppe.api.views.evals import eval_document
 from steppe.api.views.jobs import job_document
 from steppe.api.views.nodes import node_document
+from steppe.api.views.services import registration_document
 from steppe.api.views.tenancy import pool_document
 from steppe.api.views.volumes import csi_volume_document, host_volume_document
 from steppe.model.alloc import Alloc
@@ -28,6 +29,7 @@ from steppe.model.deployment import Deployment
 from steppe.model.node import Node
 from steppe.state.acl import POLICIES, ROLES, TOKENS
 from steppe.state.schema import Table, V
+from steppe.state.services import SERVICES
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, DEPLOYMENTS, EVALS, JOBS, NAMESPACES, NODE_POOLS, NODES
 from steppe.state.variables import VARIABLES
@@ -220,6 +222,15 @@ TOPICS: Final[tuple[Topic[Any], ...]] = (
         role_document,
         written_or_deleted("ACLRoleUpserted", "ACLRoleDeleted"),
         lambda role: (role.id, role.name),
+    ),
+    Topic(
+        "Service",
+        SERVICES,
+        READ_THEIR_JOBS,
+        registration_document,
+        written_or_deleted("ServiceRegistration", "ServiceDeregistration"),
+        lambda each: (each.id, each.job_id, each.name),
+        lambda each: each.namespace,
     ),
     Topic("Node", NODES, NODE_READ, node_document, _node_event, lambda node: (node.id,)),
     Topic(

@@ -7,6 +7,7 @@ from steppe.client.credentials.secret_blocks import SecretBlocks
 from steppe.client.credentials.task_api import TaskApis
 from steppe.client.credentials.vault_tokens import VaultTokens
 from steppe.client.hooks import Extension, NodeContext
+from steppe.client.services.extension import Services
 from steppe.client.steps.deadlines import Deadlines
 from steppe.client.steps.disk import EphemeralDisks
 from steppe.client.steps.files import Artifacts, Folders
@@ -28,4 +29,5 @@ EXTENSIONS: tuple[Callable[[NodeContext], Extension], ...] = (
     Artifacts,
     Templates,
     Deadlines,
+    Services,
 )

@@ -20,6 +20,7 @@ from steppe.model.history import Submission
 from steppe.model.job.job import Job
 from steppe.server.admission import read_job
 from steppe.server.jobs import register_job
+from steppe.server.services.notes import without_consul
 from steppe.specs.job.decode import decode_job
 from steppe.specs.job.encode import encode_job
 from steppe.specs.job.validate import validate_job
@@ -98,7 +99,8 @@ async def plan(call: Call, body: PlanRequest) -> Json:
     planned, stored = await call.server.plan_job(job)
     document = plan_document(call.view, planned, stored, call.server.sources.now_ns(), with_diff=body.diff)
     call.index = call.view.index
-    return document | {"Warnings": validate_job(job).warning_text, "Index": call.index}
+    warnings = (validate_job(job).warning_text, without_consul(call.view, job, call.server.config))
+    return document | {"Warnings": "\n\n".join(filter(None, warnings)), "Index": call.index}
 
 
 @ROUTES.put("/v1/jobs", "Run a job, or update it", SUBMIT)

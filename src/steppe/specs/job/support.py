@@ -17,6 +17,8 @@ def unsupported(job: Job) -> list[str]:
     found = []
     if job.multiregion and job.multiregion.get("Regions"):
         found.append("multiregion is not supported")
+    if job.consul_namespace not in ("", "default"):
+        found.append("a Consul namespace is not supported")
     for group in job.task_groups:
         found += [f'{feature} is not supported (group "{group.name}")' for feature in _in_group(group)]
         for task in group.tasks:
@@ -27,7 +29,8 @@ def unsupported(job: Job) -> list[str]:
 def _in_group(group: TaskGroup) -> Iterator[str]:
     yield from _in_consul(group.consul)
     for service in group.all_services():
-        yield "service"
+        if service.identity is not None:
+            yield "a service's own identity for Consul"
         if service.connect is not None or service.kind or any(check.expose for check in service.checks):
             yield "connect"
         if service.cluster != "default":
