@@ -1,1 +1,23 @@
-"""Steppe, a workload orchestrator. Its submodules are internal."""
+"""Steppe, a workload orchestrator. What this module exports is stable, and its submodules are internal."""
+
+__all__ = ["Client", "SteppeError", "local_cluster"]
+
+TYPE_CHECKING = False  # Type checkers take this as true, and `typing` is slow to import.
+
+if TYPE_CHECKING:
+    from steppe.errors import SteppeError
+    from steppe.sdk.client import Client
+    from steppe.sdk.cluster import local_cluster
+else:
+    _HOMES = {"Client": "sdk.client", "SteppeError": "errors", "local_cluster": "sdk.cluster"}
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, since every command and supervisor loads this module."""
+        import importlib
+
+        if name not in _HOMES:
+            raise AttributeError(f"module 'steppe' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"steppe.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""What the package exports to other programs: a client, and a throwaway cluster."""
