@@ -46,6 +46,17 @@ def test_a_feature_is_refused_by_name_unless_it_holds_only_defaults():
     )
 
 
+@pytest.mark.parametrize(
+    ("edits", "warning"),
+    [
+        ('J.ConsulNamespace="c"', "a Consul namespace is not supported"),
+        ('J.Type="system"; G.Update={"MaxParallel":1,"Stagger":5s}', "stagger has no effect"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_named(edits, warning):
+    assert warning in validate_job(decode_job(job_with(edits))).warning_text
+
+
 def test_a_run_time_reference_is_checked_on_the_node():
     assert not validate_job(decode_job(job_with('T.Driver="docker"; T.Config={"image":"i","tty":"${meta.x}"}'))).errors
     with pytest.raises(Invalid, match="tty must be true or false"):

@@ -13,10 +13,20 @@ def test_files_merge_in_order_and_flags_come_last(tmp_path):
     assert (config.client.servers, config.client.gc_interval_ns) == (("a", "b"), 2 * 10**9)
 
 
-def test_a_setting_with_no_meaning_draws_one_warning(tmp_path):
-    (tmp_path / "a.hcl").write_text("server { raft_protocol = 3 }\n" * 2)
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("server { raft_protocol = 3 }", "server.raft_protocol"),
+        ('server { enabled_schedulers = ["batch"] }', "server.enabled_schedulers"),
+        ("ports { serf = 4648 }", "ports.serf"),
+        ('plugin_dir = "/opt/plugins"', "plugin_dir"),
+        ("enable_debug = true", "enable_debug"),
+    ],
+)
+def test_a_setting_with_no_meaning_draws_one_warning(tmp_path, text, path):
+    (tmp_path / "a.hcl").write_text(f"{text}\n" * 2)
     (warning,) = load_agent_config([tmp_path])[1]
-    assert "server.raft_protocol" in warning
+    assert f'"{path}" has no effect' in warning
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,11 @@ class Addresses(Record, frozen=True):
 
     http: str = ""
     rpc: str = ""
-    serf: str = ""
 
 
 class Ports(Record, frozen=True):
     http: int = 4646
     rpc: int = 4647
-    serf: int = 4648
 
 
 class Limits(Record, frozen=True):
@@ -39,11 +37,9 @@ class Limits(Record, frozen=True):
 
 class Telemetry(Record, frozen=True):
     prometheus_metrics: bool = False
-    collection_interval_ns: int = SECOND_NS
     publish_allocation_metrics: bool = False
     publish_node_metrics: bool = False
     disable_hostname: bool = False
-    use_node_name: bool = False
 
 
 class UiLabel(Record, frozen=True):
@@ -196,7 +192,6 @@ class SnapshotSchedule(Record, frozen=True):
 
 class SearchConfig(Record, frozen=True):
     fuzzy_enabled: bool = True
-    limit_query: int = 20
     limit_results: int = 100
     min_term_length: int = 2
 
@@ -206,7 +201,6 @@ class ServerConfig(Record, frozen=True):
     bootstrap_expect: int = 0
     data_dir: str = ""
     num_schedulers: int | None = None
-    enabled_schedulers: tuple[str, ...] = ("service", "batch", "system", "sysbatch")
     default_scheduler_config: SchedulerDefaults = SchedulerDefaults()
 
     heartbeat_grace_ns: int = 10 * SECOND_NS
@@ -270,7 +264,6 @@ class ArtifactConfig(Record, frozen=True):
     decompression_size_limit_bytes: int = 100 * 10**9
     decompression_file_count_limit: int = 4096
     disable_artifact_inspection: bool = False
-    disable_filesystem_isolation: bool = False
     set_environment_variables: str = ""
 
 
@@ -360,7 +353,6 @@ class AgentConfig(Record, frozen=True):
     region: str = "global"
     datacenter: str = "dc1"
     data_dir: str = ""
-    plugin_dir: str = ""
 
     bind_addr: str = ""
     addresses: Addresses = Addresses()
@@ -376,7 +368,6 @@ class AgentConfig(Record, frozen=True):
     log_rotate_bytes: int = 0
     log_rotate_duration_ns: int = 24 * HOUR_NS
     log_rotate_max_files: int = 0
-    enable_debug: bool = False
     leave_on_interrupt: bool = False
     leave_on_terminate: bool = False
     # Steppe never checks for updates, so either value is honoured.

@@ -9,6 +9,7 @@ _BY_REASON = {
     """,
     "servers find each other through etcd, not gossip": """
         server.encrypt server.server_join server.retry_* server.start_join server.rejoin_after_leave
+        ports.serf addresses.serf advertise.serf
     """,
     "a cluster is one region": "server.authoritative_region acl.replication_token",
     "it belongs to Nomad Enterprise": "sentinel reporting server.license_path",
@@ -18,8 +19,12 @@ _BY_REASON = {
         telemetry.statsite_address telemetry.statsd_address telemetry.datadog_* telemetry.circonus_*
         telemetry.in_memory_* telemetry.filter_default telemetry.prefix_filter telemetry.disable_*
         telemetry.include_alloc_metadata_in_metrics telemetry.allowed_metadata_keys_in_metrics
-        telemetry.backwards_compatible_metrics
+        telemetry.backwards_compatible_metrics telemetry.use_node_name
     """,
+    "metrics are taken at each request": "telemetry.collection_interval",
+    "a server that schedules takes jobs of every type": "server.enabled_schedulers",
+    "a search looks at every object": "server.search.limit_query",
+    "there are no profiling routes": "enable_debug",
     "the root key is kept in server.root_key_file": "keyring",
     "it tunes a protocol that Steppe does not speak": """
         rpc tls.rpc_upgrade_mode tls.tls_cipher_suites tls.tls_prefer_server_cipher_suites server.client_introduction
@@ -32,6 +37,7 @@ _BY_REASON = {
         client.log_file client.log_level client.common_plugin_dir client.default_ineligible
         client.artifact.gcs_timeout client.artifact.hg_timeout client.artifact.s3_timeout
         client.artifact.filesystem_isolation_extra_paths client.template.use_client_consul_token
+        client.artifact.disable_filesystem_isolation
     """,
     "a node's ID is always random": "client.no_host_uuid",
     "a client always keeps trying its servers": "client.server_join.retry_max client.server_join.retry_interval",
@@ -46,7 +52,7 @@ _BY_REASON = {
     "tasks log in with their workload identity": """
         vault.token vault.task_token_ttl vault.allow_unauthenticated consul.allow_unauthenticated
     """,
-    "drivers are built in, and take no command line": "plugin.args",
+    "drivers are built in, and take no command line": "plugin.args plugin_dir",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Final
 
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job, JobType
+from steppe.model.job.policies import UpdateStrategy
 from steppe.model.job.task import Task
 from steppe.model.record import Record
 from steppe.specs.job.rules.common import not_negative, one_of, repeated, within
@@ -121,6 +122,8 @@ def _group_warnings(job: Job, group: TaskGroup) -> Iterator[str]:
     most = group.count if group.scaling is None else group.scaling.max
     if group.update is not None and not job.is_system and 1 < most < group.update.max_parallel:
         yield f"max_parallel is more than the count of {most}, so an update may replace every allocation at once"
+    if group.update is not None and job.is_system and group.update.stagger_ns != UpdateStrategy().stagger_ns:
+        yield "stagger has no effect: min_healthy_time sets the pace of a rollout"
     if any(network.mbits for network in group.networks):
         yield "mbits is deprecated and has no effect"
     for service in group.all_services():
