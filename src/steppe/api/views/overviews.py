@@ -1,0 +1,129 @@
+"""Jobs, nodes and volumes, each with what the web UI shows beside it."""
+
+from collections import Counter, defaultdict
+from typing import Final
+
+from steppe.api.views.common import Json
+from steppe.api.views.deployments import deployment_document
+from steppe.api.views.jobs import job_document
+from steppe.model.alloc import Alloc, ClientStatus, Desired
+from steppe.model.job.job import Job
+from steppe.model.node import Node
+from steppe.model.volume import CsiVolume, HostVolume
+from steppe.state.queries import job_summary, latest_deployment
+from steppe.state.snapshot import View
+from steppe.state.tables import (
+    ALLOCS,
+    ALLOCS_BY_JOB,
+    ALLOCS_BY_NODE,
+    EVALS_BY_JOB,
+    NODES,
+    SUBMISSIONS,
+    version_key,
+)
+from steppe.state.volume_rules import csi_users, host_users
+from steppe.state.volume_steps import last_failure
+from steppe.state.volume_waits import attachment_waits
+from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CLAIMS_BY_VOLUME
+
+_ZONE_ATTRIBUTES: Final = ("platform.aws.placement.availability-zone", "platform.gce.zone", "platform.azure.zone")
+
+
+def job_overview(view: View, job: Job) -> Json:
+    states = defaultdict[str, Counter[str]](Counter)
+    for name, group in job_summary(view, job).groups.items():
+        states[name]["queued"] = group.queued
+    for alloc in view.find(ALLOCS_BY_JOB, job.key):
+        if alloc.job.create_index == job.create_index and (state := _replica_state(alloc)):
+            states[alloc.group][state] += 1
+    deployment = latest_deployment(view, job)
+    return {
+        "Job": job_document(view, job),
+        "Replicas": states,
+        "Deployment": None if deployment is None else deployment_document(view, deployment),
+        "Evaluations": len(view.find(EVALS_BY_JOB, job.key)),
+        "HasSource": view.get(SUBMISSIONS, version_key(job)) is not None,
+    }
+
+
+def _replica_state(alloc: Alloc) -> str:
+    """Empty for an allocation that is history: replaced, or stopped on request."""
+    if alloc.desired is not Desired.RUN:
+        return "" if alloc.ended else "stopping"
+    if alloc.ended:
+        return "" if alloc.next_id else alloc.status.value
+    if alloc.status is ClientStatus.RUNNING and alloc.healthy is False:
+        return "unhealthy"
+    return "canary" if alloc.status is ClientStatus.RUNNING and alloc.canary else alloc.status.value
+
+
+def node_overview(view: View, node: Node) -> Json:
+    """Each resource is a pair: what allocations hold, and what the node offers them."""
+    held = [alloc.resources for alloc in view.find(ALLOCS_BY_NODE, node.id) if alloc.live]
+    has, kept = node.resources, node.reserved
+    zones = (node.meta.get("zone"), *map(node.attributes.get, _ZONE_ATTRIBUTES))
+    return {
+        "ID": node.id,
+        "Name": node.name,
+        "NodePool": node.node_pool,
+        "NodeClass": node.node_class,
+        "Datacenter": node.datacenter,
+        "Zone": next(filter(None, zones), node.datacenter),
+        "Status": node.status,
+        "Eligible": node.eligible,
+        "Drain": node.drain is not None,
+        "Allocations": len(held),
+        "CPU": (sum(each.cpu_mhz for each in held), has.cpu_mhz - kept.cpu_mhz),
+        "MemoryMB": (sum(each.memory_mb for each in held), has.memory_mb - kept.memory_mb),
+        "DiskMB": (sum(each.disk_mb for each in held), has.disk_mb - kept.disk_mb),
+    }
+
+
+def volume_overview(view: View, volume: CsiVolume | HostVolume) -> Json:
+    return {
+        "ID": volume.id,
+        "Name": volume.name,
+        "Namespace": volume.namespace,
+        "PluginID": volume.plugin_id,
+        "State": volume.state,
+        "CapacityBytes": volume.capacity_bytes,
+        "LastError": str(volume.failure or ""),
+        **(_csi_holders(view, volume) if isinstance(volume, CsiVolume) else _host_holders(view, volume)),
+    }
+
+
+def _csi_holders(view: View, volume: CsiVolume) -> Json:
+    """A lost allocation stays an owner for as long as its node may hold the volume."""
+    links = view.find(ATTACHMENTS_BY_VOLUME, volume.key)
+    users = {alloc.id: alloc for alloc in csi_users(view, volume.key)}
+    mounted = (mount.alloc_id for link in links if link.holds for mount in link.mounts or link.last_mounts)
+    users |= {alloc_id: alloc for alloc_id in mounted if (alloc := view.get(ALLOCS, alloc_id))}
+    places = [
+        _place(view, link.node_id, link.node_name)
+        | {"Step": link.state, "LastError": str(last_failure(link) or ""), "WaitsFor": attachment_waits(view, link)}
+        for link in links
+    ]
+    return {"Type": "csi", "Nodes": places, "Owners": [_user(alloc) for alloc in users.values()]}
+
+
+def _host_holders(view: View, volume: HostVolume) -> Json:
+    """A replica with a sticky claim owns the volume even while it does not run."""
+    owners = {alloc.name: _user(alloc) for alloc in sorted(host_users(view, volume), key=lambda alloc: alloc.live)}
+    for claim in view.find(CLAIMS_BY_VOLUME, volume.id):
+        name = f"{claim.job_id}.{claim.group}[{claim.index}]"
+        absent = {"Name": name, "JobID": claim.job_id, "AllocID": "", "Status": ""}
+        owners[name] = owners.get(name, absent) | {"ClaimID": claim.id}
+    return {"Type": "host", "Nodes": [_place(view, volume.node_id, "")], "Owners": list(owners.values())}
+
+
+def _place(view: View, node_id: str, last_name: str) -> Json:
+    node = view.get(NODES, node_id)
+    return {
+        "NodeID": node_id,
+        "NodeName": last_name if node is None else node.name,
+        "NodeStatus": "gone" if node is None else node.status,
+    }
+
+
+def _user(alloc: Alloc) -> Json:
+    return {"Name": alloc.name, "JobID": alloc.job.id, "AllocID": alloc.id, "Status": alloc.status}

@@ -1,0 +1,67 @@
+// The list of jobs.
+import { h } from "../lib/dom.js";
+import { sum } from "../lib/format.js";
+import { jobLink } from "../lib/links.js";
+import { badge, buttonLink, empty, heading, muted, when } from "../parts/basics.js";
+import { stateBar, stateLegend } from "../parts/figures.js";
+import { column, filters, namespaceColumn, table, textColumn } from "../parts/table.js";
+
+export const launchesOthers = (job) => Boolean(job.Periodic || job.ParameterizedJob) && !job.ParentID;
+export const kindOf = (job) => (launchesOthers(job) ? (job.Periodic ? "periodic" : "parameterized") : job.Type);
+
+/** `replicas` maps each state to a count. */
+export function statusOf(job, replicas) {
+  if (job.Stop) return "stopped";
+  if (job.Status === "dead") return replicas.failed && !replicas.complete ? "failed" : "finished";
+  if (!replicas.queued && !replicas.unknown) return job.Status;
+  return replicas.running ? "degraded" : "blocked";
+}
+
+function replicasOf({ JobSummary, ...job }) {
+  if (launchesOthers(job)) {
+    const { Running, Pending, Dead } = JobSummary.Children;
+    return { running: Running, pending: Pending, complete: Dead };
+  }
+  const total = (name) => sum(Object.values(JobSummary.Summary), (group) => group[name]);
+  const now = { running: total("Running"), pending: total("Starting"), queued: total("Queued"), unknown: total("Unknown") };
+  // A summary also counts allocations that were replaced long ago, which say nothing of a service that runs.
+  const showEnded = job.Type.endsWith("batch") || (job.Status === "dead" && !job.Stop);
+  return showEnded ? { ...now, complete: total("Complete"), failed: total("Failed") } : now;
+}
+
+export function jobsTable(page, stubs, none) {
+  const jobs = stubs.map((job) => {
+    const replicas = replicasOf(job);
+    return { ...job, replicas, status: statusOf(job, replicas) };
+  });
+  const menus = { status: (job) => job.status, type: kindOf, namespace: (job) => job.Namespace, pool: (job) => job.NodePool };
+  const [controls, passed] = filters(page, "Filter jobs", jobs, (job) => `${job.ID} ${job.Name}`, menus);
+  const name = (job) => [jobLink(job.ID, job.Namespace), job.Name !== job.ID && muted(" ", job.Name)];
+  const columns = [
+    column("Name", name, (job) => job.ID),
+    namespaceColumn(jobs),
+    column("Status", (job) => badge(job.status), (job) => job.status),
+    textColumn("Type", kindOf),
+    textColumn("Pool", (job) => job.NodePool),
+    column("Replicas", (job) => h("div.meter.wide", stateBar(job.replicas), stateLegend(job.replicas))),
+    column("Submitted", (job) => when(job.SubmitTime), (job) => job.SubmitTime),
+  ];
+  return jobs.length ? [controls, table(page, columns, passed)] : none;
+}
+
+export function showJobs(page) {
+  const none = () => empty("No jobs yet", ["Run one here, or with ", h("code", "steppe job run FILE"), "."]);
+  page.live({
+    route: "jobs",
+    query: { namespace: "*" },
+    gapMs: 1000,
+    render(jobs) {
+      const parents = new Set(jobs.map((job) => `${job.Namespace}/${job.ID}`));
+      const topLevel = jobs.filter((job) => !parents.has(`${job.Namespace}/${job.ParentID}`));
+      return [
+        heading("Jobs", { actions: buttonLink("Run a job", "/ui/run", "primary") }),
+        h("section.card", jobsTable(page, topLevel, none())),
+      ];
+    },
+  });
+}
