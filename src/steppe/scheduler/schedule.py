@@ -71,7 +71,8 @@ class Planner:
         self._waits: set[Wait] = set()
 
     def run(self) -> Steps[Plan]:
-        self.intent = intent = reconcile(self.view, self.job_key, FleetTerrain(self.ledger), self._now_ns, self._new_id)
+        terrain = FleetTerrain(self.ledger)
+        self.intent = intent = yield from reconcile(self.view, self.job_key, terrain, self._now_ns, self._new_id)
         for stop in intent.stops:
             self.ledger.release(self.view.need(ALLOCS, stop.alloc_id))
         batches: dict[tuple[int, str], list[Ask]] = {}

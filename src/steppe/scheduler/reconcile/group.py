@@ -1,6 +1,7 @@
 """Carries out the table for the slots of one group."""
 
 from collections import Counter
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import assert_never
 
@@ -12,7 +13,7 @@ from steppe.model.slot import Ending, Outcome, Role
 from steppe.scheduler.intent import Ask, Held, Intent, Update
 from steppe.scheduler.reconcile import retries
 from steppe.scheduler.reconcile.rollout import phase_of
-from steppe.scheduler.reconcile.survey import Seat, Survey
+from steppe.scheduler.reconcile.survey import SEATS_PER_TURN, Seat, Survey
 from steppe.scheduler.reconcile.table import ACTIONS, Action, Occupant, Phase
 from steppe.state.queries import job_of
 from steppe.state.tables import ALLOCS, NODES
@@ -36,11 +37,13 @@ class GroupReconciler:
         self._counts: Counter[str] = Counter()
         self._rolling_room = 0
 
-    def run(self) -> None:
+    def run(self) -> Iterator[None]:
         if self._phase is Phase.ROLLING:
             self._rolling_room = self._room_to_roll()
         trying = self._canary_seats()
-        for seat in self._survey.seats:
+        for count, seat in enumerate(self._survey.seats, 1):
+            if not count % SEATS_PER_TURN:
+                yield
             tries = (seat.index, seat.node_id) in trying if trying else False
             if seat.slot is not None:
                 self._settle_rivals(seat)

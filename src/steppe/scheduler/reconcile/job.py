@@ -1,6 +1,6 @@
 """Reconciles one job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 from steppe.model.alloc import JobKey
 from steppe.model.slot import Slot
@@ -13,7 +13,9 @@ from steppe.state.snapshot import View
 from steppe.state.tables import JOBS, SLOTS_BY_JOB
 
 
-def reconcile(view: View, job_key: JobKey, terrain: Terrain, now_ns: int, new_id: Callable[[], str]) -> Intent:
+def reconcile(
+    view: View, job_key: JobKey, terrain: Terrain, now_ns: int, new_id: Callable[[], str]
+) -> Generator[None, None, Intent]:
     """Reads the job, its slots, their live allocations and its latest deployment: nothing that can be collected."""
     intent = Intent()
     job = view.get(JOBS, job_key)
@@ -22,11 +24,13 @@ def reconcile(view: View, job_key: JobKey, terrain: Terrain, now_ns: int, new_id
     slots: dict[str, list[Slot]] = {group.name: [] for group in job.task_groups}
     for slot in view.find(SLOTS_BY_JOB, job_key):
         slots.setdefault(slot.group, []).append(slot)
-    surveys = [Survey(view, job, name, own, terrain, now_ns) for name, own in slots.items()]
+    surveys = [Survey(view, job, name, terrain, now_ns) for name in slots]
+    for survey in surveys:
+        yield from survey.read(slots[survey.name])
     stored = latest_deployment(view, job)
     deployment = deployment_for(job, stored, surveys, now_ns, new_id)
     if deployment is not stored:
         intent.deployment = deployment
     for survey in surveys:
-        GroupReconciler(survey, deployment, intent).run()
+        yield from GroupReconciler(survey, deployment, intent).run()
     return intent

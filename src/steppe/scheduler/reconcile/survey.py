@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from steppe.model.alloc import Alloc, ClientStatus, JobRef
@@ -16,6 +17,8 @@ from steppe.scheduler.reconcile.table import Occupant
 from steppe.state.queries import job_of
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS
+
+SEATS_PER_TURN = 500
 
 
 @dataclass(slots=True)
@@ -42,13 +45,13 @@ class Seat:
 
 
 class Survey:
-    def __init__(self, view: View, job: Job, name: str, slots: list[Slot], terrain: Terrain, now_ns: int) -> None:
+    def __init__(self, view: View, job: Job, name: str, terrain: Terrain, now_ns: int) -> None:
         self.view, self.job, self.name, self.now_ns = view, job, name, now_ns
         self._terrain = terrain
         self._restarts: dict[int, bool] = {}  # By the old version.
         self._same_work: dict[tuple[int, int], bool] = {}
         self.group = None if job.stop or job.is_parent else job.group(name)
-        self.seats = self._seats(slots)
+        self.seats: list[Seat] = []
 
     @property
     def rollout_size(self) -> int:
@@ -56,7 +59,8 @@ class Survey:
 
     @property
     def outdated(self) -> list[Seat]:
-        return [seat for seat in self.seats if seat.occupant is Occupant.OLD]
+        """One that is away or on the move counts too, or the new version would get by without its canaries."""
+        return [seat for seat in self.seats if seat.in_rollout and seat.alloc and self._must_restart(seat.alloc)]
 
     def previous_version(self) -> Job:
         """The newest version before this one that the group's replicas run, or ran until they ended."""
@@ -71,13 +75,17 @@ class Survey:
             # A system job's replica belongs to its node, so nothing can stand in for it.
             kept = self.job.is_system or not self.disconnect_of(alloc).replace
             return Occupant.AWAY_AND_KEPT if kept else Occupant.AWAY
+        if alloc.job.version == self.job.version:
+            return Occupant.UP_TO_DATE
+        return Occupant.OLD if self._must_restart(alloc) else Occupant.OLD_BUT_FIT
+
+    def _must_restart(self, alloc: Alloc) -> bool:
         version = alloc.job.version
         if version == self.job.version:
-            return Occupant.UP_TO_DATE
+            return False
         if version not in self._restarts:
             self._restarts[version] = needs_restart(job_of(self.view, alloc.job), self.job, self.name)
-        fit = not self._restarts[version] and self._terrain.can_stay(alloc, self.job)
-        return Occupant.OLD_BUT_FIT if fit else Occupant.OLD
+        return self._restarts[version] or not self._terrain.can_stay(alloc, self.job)
 
     def of_vacancy(self, ending: Ending | None, target: Job) -> tuple[Occupant, int]:
         """The state of an empty role that the version `target` would fill, and when time will change it."""
@@ -111,7 +119,7 @@ class Survey:
     def disconnect_of(self, holder: Alloc | Ending) -> DisconnectStrategy:
         return self.group_in(job_of(self.view, holder.job)).disconnect or DisconnectStrategy()
 
-    def _seats(self, slots: list[Slot]) -> list[Seat]:
+    def read(self, slots: list[Slot]) -> Iterator[None]:
         if self.group is None:
             wanted = []
         elif self.job.is_system:
@@ -119,11 +127,13 @@ class Survey:
         else:
             wanted = [(index, "") for index in range(self.group.count)]
         seats = {place: Seat(*place, True) for place in wanted}
-        for slot in slots:
+        for count, slot in enumerate(slots, 1):
+            if not count % SEATS_PER_TURN:
+                yield
             place = slot.index, slot.node_id
             seat = seats.get(place) or seats.setdefault(place, Seat(*place, False))
             self._fill(seat, slot)
-        return list(seats.values())
+        self.seats = list(seats.values())
 
     def _fill(self, seat: Seat, slot: Slot) -> None:
         seat.slot = slot
