@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from steppe.model.alloc import Alloc
+from steppe.model.alloc import Alloc, ClientStatus
 from steppe.model.evaluation import Trigger
 from steppe.model.job.policies import MigrateStrategy
 from steppe.model.node import DrainStatus
@@ -35,9 +35,9 @@ def _tend(tx: Txn, node_id: str) -> int | None:
     forced = drain.force_at_ns is not None and drain.force_at_ns <= tx.now_ns
     # An allocation that was only told to stop may still be writing, so the drain waits for its exit.
     present = [alloc for alloc in tx.find(ALLOCS_BY_NODE, node_id) if not alloc.ended]
-    to_go = [alloc for alloc in present if not (alloc.per_node and drain.ignore_system_jobs)]
+    to_go = [alloc for alloc in present if not (drain.ignore_system_jobs and _is_system(tx, alloc))]
     workloads = [alloc for alloc in to_go if not _is_plugin(tx, alloc)]
-    if ordinary := [alloc for alloc in workloads if not alloc.per_node]:
+    if ordinary := [alloc for alloc in workloads if not _is_system(tx, alloc)]:
         _migrate(tx, ordinary if forced else _due_to_move(tx, ordinary))
     elif workloads:
         _migrate(tx, workloads)
@@ -51,12 +51,23 @@ def _tend(tx: Txn, node_id: str) -> int | None:
     return None if forced else drain.force_at_ns
 
 
+def _is_system(view: View, alloc: Alloc) -> bool:
+    """A sysbatch job is not one here: like all batch work, it gets until the deadline."""
+    return job_of(view, alloc.job).type == "system"
+
+
+def _is_irreplaceable(view: View, alloc: Alloc) -> bool:
+    """With `replace = false`, nothing may stand in for an allocation that is out of reach and may still run."""
+    strategy = group_of(view, alloc).disconnect
+    return alloc.status is ClientStatus.UNKNOWN and strategy is not None and not strategy.replace
+
+
 def _is_plugin(view: View, alloc: Alloc) -> bool:
     return any(task.csi_plugin_config is not None for task in group_of(view, alloc).tasks)
 
 
 def _migrate(tx: Txn, allocs: list[Alloc]) -> None:
-    moving = [replace(alloc, migrate=True) for alloc in allocs if alloc.live and not alloc.migrate]
+    moving = [replace(a, migrate=True) for a in allocs if a.live and not a.migrate and not _is_irreplaceable(tx, a)]
     save_allocs(tx, moving)
     wake_jobs(tx, (alloc.job.key for alloc in moving), Trigger.NODE_DRAIN)
 
