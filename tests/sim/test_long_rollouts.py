@@ -72,3 +72,43 @@ def test_a_drain_takes_no_replica_while_another_is_down(sim):
     assert sim.places("web") == {0: "n1", 1: "n1"}
     sim.wait(200)
     assert sim.places("web") == {0: "n2", 1: "n2", 2: "n2"}
+
+
+def test_a_version_that_comes_while_every_replica_is_away_still_needs_its_canary(sim):
+    sim.add_node("n1")
+    rules = block("update", canary=1) + block("disconnect", lost_after="1h")
+    settled(sim, job("web", group=rules))
+    sim.cut("n1")
+    sim.wait(NOTICED_S)
+    sim.run(job("web", group=rules, version="b"))
+    sim.wait(10)
+    sim.cut("n1", False)
+    sim.wait(60)
+    assert [(alloc.job.version, alloc.canary) for alloc in sim.live("web")] == [(0, False), (1, True)]
+
+
+def test_a_drain_starts_no_twin_of_an_allocation_that_must_not_be_replaced(sim):
+    sim.add_node("n1")
+    settled(sim, job("web", group=block("disconnect", lost_after="1h", replace=False)))
+    sim.add_node("n2")
+    sim.cut("n1")
+    sim.wait(NOTICED_S)
+    sim.drain("n1", deadline_s=10)
+    sim.wait(100)
+    assert sim.nodes["n2"].running() == [] and sim.node("n1").drain
+    sim.cut("n1", False)
+    sim.wait(30)
+    assert sim.places("web") == {0: "n2"} and not sim.node("n1").drain
+
+
+@pytest.mark.parametrize("ignore_system_jobs", [False, True])
+@pytest.mark.parametrize(("run_s", "ends_by_s"), [(100, 110), (5000, 310)])
+def test_sysbatch_work_gets_until_the_deadline_of_a_drain(sim, run_s, ends_by_s, ignore_system_jobs):
+    sim.add_node("n1")
+    sim.run(job("work", kind="sysbatch", run_s=run_s))
+    sim.wait(1)
+    sim.drain("n1", deadline_s=300, ignore_system_jobs=ignore_system_jobs)
+    sim.wait(ends_by_s - 20)
+    assert sim.live("work") and sim.node("n1").drain
+    sim.wait(20)
+    assert not sim.live("work") and not sim.node("n1").drain
