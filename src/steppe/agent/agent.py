@@ -35,7 +35,7 @@ from steppe.version import VERSION
 
 log = logging.getLogger(__name__)
 
-CLIENT_ROUTES = ("agent", "metrics")  # A client answers these itself, and forwards the rest.
+CLIENT_ROUTES = ("agent", "metrics", "ui")  # A client answers these itself, and forwards the rest.
 RELOADABLE = (
     "log_level",
     "log_json",
@@ -113,6 +113,10 @@ class Agent:
         await self._start_http()
         if config.client.enabled:
             await self._start_client()
+        if config.dns.enabled:
+            from steppe.agent.dns import serve_dns
+
+            await serve_dns(self.host, self._parts)
         self._keep_running("memory collector", collector.tend_collector())
         for warning in exposure.warnings(config, self._http, self._rpc):
             log.warning("%s", warning)
@@ -122,16 +126,15 @@ class Agent:
         self._notifier.ready()
 
     async def _start_server(self) -> None:
+        from steppe.agent.journals import journal_for
         from steppe.api.events import EventLog
-        from steppe.journal.memory import MemoryJournal
-        from steppe.journal.sqlite import SqliteJournal
         from steppe.server.keyring.root import RootKey
         from steppe.server.server import Server
+        from steppe.server.snapshots.schedule import save_forever
         from steppe.state.invariants import check_transaction
 
         config = self.host.config
-        folder = Path(config.server.data_dir or Path(config.data_dir, "server"))
-        journal = MemoryJournal() if self.host.dev else SqliteJournal(folder / "state.db")
+        journal = journal_for(config, self.host.dev)
         self._parts.push_async_callback(journal.close)
         check = check_transaction if os.environ.get("STEPPE_CHECK_INVARIANTS") == "1" else None
         key_file = Path(config.server.root_key_file or Path(config.data_dir, "keys", "root.key"))
@@ -141,8 +144,9 @@ class Agent:
         if config.server.enable_event_broker:
             self.host.events = EventLog(config.server.event_buffer_size)
             self._parts.enter_context(server.store.on_durable(self.host.events.add))
-        self._keep_running("server", server.run())
-        await server.ready()
+        if server.cluster is None:
+            self._keep_running("server", server.run())
+            await server.ready()
         serve_leavers(server)
         self._parts.push_async_callback(server.clients.close)
         port = self._rpc.port
@@ -150,16 +154,26 @@ class Agent:
             port = await server.clients.listen(host, port, self._tls.for_rpc)
         self._own_server = [self._rpc.local_address(port)]
         self.host.server, self.host.rpc_address = server, self._rpc.public_address(port)
+        server.member = replace(server.member, address=self.host.rpc_address)
+        if server.cluster is not None:
+            server.cluster.link.certificates = self._tls
+        if (schedule := config.server.snapshots) is not None:
+            folder = Path(schedule.dir or Path(config.data_dir, "snapshots"))
+            self._keep_running("snapshots", save_forever(server.store, schedule, folder))
 
     async def _start_http(self) -> None:
+        from steppe.api.forward import Forwarder
+        from steppe.api.to_leader import LEADER_LOST, route_to_leader
+
         server, fallback = self.host.server, None
         if server is None:
-            from steppe.api.forward import Forwarder
-
             fallback = (await self._parts.enter_async_context(Forwarder(self.host))).forward
         self._guard_http()
         self.host.routes = load_routes(CLIENT_ROUTES if server is None else None)
         app = make_app(self.host, self.host.routes, fallback)
+        if server is not None and (cluster := server.cluster) is not None:
+            forwarder = await self._parts.enter_async_context(Forwarder(self.host, cluster.link.tunnel, LEADER_LOST))
+            app.middlewares.append(route_to_leader(self.host, cluster, forwarder))
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1, keepalive_timeout=IDLE_S
         )
@@ -171,6 +185,8 @@ class Agent:
         self.host.http_address = self._http.public_address(port)
         if server is not None:
             server.clients.http_protocol = connections
+            if server.cluster is not None:  # It must not win an election before it can serve.
+                self._keep_running("server", server.run())
 
     def _guard_http(self) -> None:
         host, config = self.host, self.host.config

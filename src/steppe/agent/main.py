@@ -24,11 +24,7 @@ from steppe.specs.agent_files import load_agent_config
 log = logging.getLogger(__name__)
 
 # Settings that an agent must not seem to honour.
-_NOT_BUILT: dict[str, Callable[[AgentConfig], object]] = {
-    "dns.enabled": lambda config: config.dns.enabled,
-    "server.etcd": lambda config: config.server.etcd,
-    "server.snapshots": lambda config: config.server.snapshots,
-}
+_NOT_BUILT: dict[str, Callable[[AgentConfig], object]] = {}
 
 
 def run_agent(config_paths: Sequence[str], overrides: dict[str, Any], dev: bool) -> int:

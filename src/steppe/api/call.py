@@ -144,7 +144,9 @@ class Call:
     async def read(self, read: Callable[[View], T]) -> T:
         """Answers from the durable state. With `index` in the query, it first waits for what `read` reads to change."""
         after, wait_s = self.number("index"), self._wait_s()
-        self.headers["X-Nomad-KnownLeader"], self.headers["X-Nomad-LastContact"] = "true", "0"
+        cluster = self.server.cluster
+        self.headers["X-Nomad-KnownLeader"] = "false" if cluster and self.server.leader is None else "true"
+        self.headers["X-Nomad-LastContact"] = str(int(cluster.election.silence_s * 1000)) if cluster else "0"
         if not after:
             answer, self.index = await self.server.store.query(read)
             return answer

@@ -1,8 +1,9 @@
-"""An agent that is only a client passes requests on to a server, over the connection that it already has."""
+"""A client passes requests on to a server, and a follower to the leader, over the connection that it already has."""
 
 import asyncio
 import contextlib
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any, Final, Self
 
 import aiohttp
@@ -20,17 +21,23 @@ from steppe.errors import SteppeError, Unavailable
 _PER_HOP: Final = frozenset(
     {"connection", "content-length", "content-encoding", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
 )
+_NO_SERVERS: Final = "no servers: this client cannot reach a server; check `client.servers`"
+_UPLOAD: Final = "/v1/operator/snapshot"  # It may be far larger than any other body.
+Tunnel = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 AnySocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 class Forwarder:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, tunnel: Tunnel | None = None, failure: str = _NO_SERVERS) -> None:
+        """Without a `tunnel`, it uses that of the agent's client."""
+        self._host, self._failure = host, failure
         self._session = aiohttp.ClientSession(
-            connector=_TunnelConnector(host),
+            connector=_TunnelConnector(tunnel or self._through_client),
             timeout=aiohttp.ClientTimeout(),  # Streams and blocking queries last as long as their caller stays.
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+        # aiohttp sends a PUT or a DELETE again if the connection breaks, though the first may have taken effect.
+        self._session._retry_connection = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,7 +57,11 @@ class Forwarder:
         except aiohttp.WSServerHandshakeError as error:
             return web.Response(status=error.status, text=f"the server refused the websocket: {error.message}")
         except aiohttp.ClientError:
-            return error_reply(Unavailable("no servers: this client cannot reach a server; check `client.servers`"))
+            return error_reply(Unavailable(self._failure))
+
+    async def _through_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._host.client is not None:
+            await self._host.client.link.tunnel(reader, writer)
 
     def _url(self, request: web.Request) -> URL:
         url, client = URL(f"http://server{request.rel_url.raw_path_qs}", encoded=True), self._host.client
@@ -66,7 +77,9 @@ class Forwarder:
         return headers
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request) or None
+        body = (
+            request.content if request.path == _UPLOAD and request.can_read_body else await read_body(request) or None
+        )
         headers = self._headers(request)
         async with self._session.request(
             request.method, self._url(request), headers=headers, data=body, allow_redirects=False
@@ -112,9 +125,9 @@ def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 class _TunnelConnector(aiohttp.BaseConnector):
     """Each connection is a tunnel to a server's API."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, tunnel: Tunnel) -> None:
         super().__init__(limit=0)
-        self._agent = host
+        self._tunnel = tunnel
         self._tunnels: set[asyncio.Task[None]] = set()
 
     async def _create_connection(self, *_: Any, **__: Any) -> ResponseHandler:
@@ -128,5 +141,4 @@ class _TunnelConnector(aiohttp.BaseConnector):
         """Without a server the connection just closes, which fails the request on it."""
         reader, writer = await asyncio.open_unix_connection(sock=end)
         with contextlib.closing(writer), contextlib.suppress(SteppeError):
-            if self._agent.client is not None:
-                await self._agent.client.link.tunnel(reader, writer)
+            await self._tunnel(reader, writer)

@@ -8,12 +8,13 @@ from typing import Protocol
 
 from steppe.client.link import ServerLink
 from steppe.client.waiting import first_of, within
-from steppe.errors import Conflict, NotFound, SteppeError
+from steppe.errors import Conflict, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import Report
 from steppe.model.node import Node
 from steppe.model.record import replace
 from steppe.rpc.nodes import FETCH_ORDERS, HEARTBEAT, REGISTER, REPORT, Holdings, Lease, Orders, Registration, Reports
 from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
+from steppe.rpc.servers import LIST_SERVERS
 
 log = logging.getLogger(__name__)
 
@@ -74,15 +75,21 @@ class Session:
 
     async def run(self) -> None:
         while True:
-            servers = self._link.servers
-            self._rng.shuffle(servers)
-            for address in servers:
+            tried: set[str] = set()
+            while (address := self._choose(tried)) is not None:
+                tried.add(address)
                 try:
                     await self._serve(address)
                 except SteppeError as error:
                     self._complain(address, str(error))
             await asyncio.sleep(self._backoff_s * self._rng.uniform(0.5, 1))
             self._backoff_s = min(MAX_BACKOFF_S, self._backoff_s * 2)
+
+    def _choose(self, tried: set[str]) -> str | None:
+        """Only the leader takes nodes, and the servers name it first."""
+        untried = [address for address in self._link.servers if address not in tried]
+        self._rng.shuffle(untried)
+        return min(untried, key=lambda address: address not in self._link.learned[:1], default=None)
 
     def _complain(self, address: str, text: str) -> None:
         if self._complaints.get(address) != text:
@@ -92,7 +99,13 @@ class Session:
     async def _serve(self, address: str) -> None:
         peer = await self._link.dial(address)
         try:
-            ttl_s = await self._register(peer)
+            try:
+                ttl_s = await self._register(peer)
+            except Unavailable:
+                if peer.error is None:
+                    known = await peer.call(LIST_SERVERS, None, MIN_HEARTBEAT_TIMEOUT_S)
+                    self._link.learned = known or self._link.learned
+                raise
             log.info("node %s is registered with %s", self._member.node.name, address)
             self._complaints.clear()
             self._link.attach(peer)

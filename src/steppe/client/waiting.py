@@ -3,35 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from steppe.waiting import cancel_all as cancel_all
+from steppe.waiting import first_of as first_of
+from steppe.waiting import within as within
 
 log = logging.getLogger(__name__)
-
-
-async def within(seconds: float | None, event: asyncio.Event) -> bool:
-    """Whether the event is set in time."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()
-
-
-async def first_of(*works: Coroutine[Any, Any, object]) -> None:
-    """Runs them until one ends, then cancels the rest and waits for them. Raises the first error among them."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_all(tasks)
-        errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
-    if errors:
-        raise errors[0]
-
-
-async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    if running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running)
 
 
 async def tolerate(what: str, work: Awaitable[object]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
+
 from steppe.errors import Unavailable
 
 
@@ -18,6 +20,19 @@ class Entry:
     index: int
     data: bytes
     checkpoint: bool = False
+
+
+class Member(msgspec.Struct, frozen=True):
+    """A server, as it describes itself to the others. `status` is alive, failed or left."""
+
+    name: str
+    address: str
+    datacenter: str = ""
+    version: str = ""
+    status: str = "alive"
+
+    def is_same(self, other: "Member") -> bool:
+        return (self.name, self.address) == (other.name, other.address)
 
 
 class Journal(Protocol):

@@ -12,6 +12,10 @@ DEFAULT_PORT = 4647
 DIAL_TIMEOUT_S = 10.0
 
 
+class NobodyListens(Unavailable):
+    """The machine answered, and no process has the port."""
+
+
 def split_address(address: str) -> tuple[str, int]:
     """Reads "host", "host:port", "[v6]:port" or a bare IPv6 address."""
     host, colon, port = address.rpartition(":")
@@ -36,7 +40,8 @@ async def dial(address: str, router: Router, tls: ssl.SSLContext | None = None, 
             await peer.greeted()
     except (OSError, UnicodeError) as error:
         peer.close()
-        raise Unavailable(f"cannot connect to {address}: {str(error) or 'it did not answer in time'}") from None
+        kind = NobodyListens if isinstance(error, ConnectionRefusedError) else Unavailable
+        raise kind(f"cannot connect to {address}: {str(error) or 'it did not answer in time'}") from None
     except BaseException:
         peer.close()
         raise

@@ -90,7 +90,7 @@ class Broker:
             self._has_work.set()
 
     async def dequeue(self) -> Delivery:
-        while (delivery := self._take()) is None:
+        while (delivery := self.take()) is None:
             self._has_work.clear()
             await self._has_work.wait()
         return delivery
@@ -161,7 +161,8 @@ class Broker:
         heapq.heappush(self._ready, (-evaluation.priority, self._index, evaluation.create_index, eval_id))
         self._has_work.set()
 
-    def _take(self) -> Delivery | None:
+    def take(self) -> Delivery | None:
+        """The next delivery, if one is ready now."""
         while self._ready and not self._paused:
             rank = heapq.heappop(self._ready)
             if rank[-1] not in self._queued:

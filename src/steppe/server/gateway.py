@@ -27,6 +27,7 @@ from steppe.rpc.nodes import (
     Reports,
 )
 from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
+from steppe.rpc.servers import LIST_SERVERS
 from steppe.rpc.tls import require_agent
 from steppe.server import allocs, gateway_orders, nodes
 from steppe.state.tables import NODES
@@ -43,16 +44,19 @@ class Gateway:
     def __init__(self, server: Server) -> None:
         self.servers: tuple[str, ...] = ()  # The RPC addresses that clients are told of.
         self.http_protocol: Callable[[], asyncio.BaseProtocol] | None = None  # Serves tunnelled connections.
-        self._server, self._router = server, Router()
+        self._server, self.router = server, Router()
         self._listeners: list[asyncio.Server] = []
         self._by_node: dict[str, Peer] = {}
+        self.followers: set[Peer] = set()
+        self._must_register: set[str] = set()
         self._strangers: dict[Peer, asyncio.TimerHandle] = {}  # Connected, and not registered yet.
         self._strangers_by_host: Counter[str] = Counter()
-        self._router.handle(REGISTER, self._register)
+        self.router.handle(REGISTER, self._register)
+        self.router.handle(LIST_SERVERS, self._list_servers)
         self.handle(HEARTBEAT, self._heartbeat)
         self.handle(REPORT, self._report)
         self.handle(FETCH_ORDERS, lambda node_id, held: gateway_orders.await_orders(server.store, node_id, held))
-        self.handle_stream(tunnel.HTTP_TUNNEL, self._tunnel)
+        self.handle_stream(tunnel.HTTP_TUNNEL, lambda _node_id, _, channel: self.serve_http(channel))
         self.handle_stream(FETCH_PREVIOUS_DISK, self._previous_disk)
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> int:
@@ -75,11 +79,29 @@ class Gateway:
     async def close(self) -> None:
         while self._listeners:
             self._listeners.pop().close()
-        peers = [*self._by_node.values(), *self._strangers]
+        peers = [*self._by_node.values(), *self.followers, *self._strangers]
         for peer in peers:
             peer.close()
         for peer in peers:
             await peer.closed()
+
+    def hang_up(self) -> None:
+        """Sends clients and followers to look for the new leader."""
+        for peer in [*self._by_node.values(), *self.followers]:
+            peer.close("this server is no longer the leader")
+
+    def ask_to_register_again(self) -> None:
+        """At its next heartbeat, each node says anew what it is and what it runs."""
+        self._must_register = set(self._by_node)
+
+    def admit_follower(self, peer: Peer) -> None:
+        self._drop_stranger(peer)
+        self.followers.add(peer)
+
+    async def serve_http(self, channel: Channel[bytes, bytes]) -> None:
+        if self.http_protocol is None:
+            raise Unavailable("this server's HTTP API is not up yet")
+        await tunnel.serve(channel, self.http_protocol)
 
     def connected(self, node_id: str) -> bool:
         return node_id in self._by_node
@@ -96,16 +118,14 @@ class Gateway:
 
     def handle(self, method: Method[Request, Reply], handler: Callable[[str, Request], Awaitable[Reply]]) -> None:
         """The handler gets the ID that the calling node has proved."""
-        self._router.handle(method, lambda peer, request: handler(self._node_of(peer), request))
+        self.router.handle(method, lambda peer, request: handler(self._node_of(peer), request))
 
     def handle_stream(
         self,
         method: StreamMethod[Request, Up, Down],
         handler: Callable[[str, Request, Channel[Down, Up]], Awaitable[None]],
     ) -> None:
-        self._router.handle_stream(
-            method, lambda peer, request, channel: handler(self._node_of(peer), request, channel)
-        )
+        self.router.handle_stream(method, lambda peer, request, channel: handler(self._node_of(peer), request, channel))
 
     def _peer_of(self, node_id: str) -> Peer:
         if (peer := self._by_node.get(node_id)) is None:
@@ -118,11 +138,12 @@ class Gateway:
         return peer.identity
 
     def _new_peer(self) -> Peer:
-        return Peer(self._router, dialled=False, on_change=self._track)
+        return Peer(self.router, dialled=False, on_change=self._track)
 
     def _track(self, peer: Peer) -> None:
         if peer.error is not None:
             self._drop_stranger(peer)
+            self.followers.discard(peer)
             if self._by_node.get(peer.identity) is peer:
                 del self._by_node[peer.identity]
             return
@@ -149,7 +170,8 @@ class Gateway:
         node_id = request.node.id
         if peer.identity not in ("", node_id):
             raise PermissionDenied("Permission denied: this connection speaks for another node")
-        self._need_leadership()
+        await self._server.confirm_leadership()
+        self._must_register.discard(node_id)
         await self._server.store.write(_admit, request)
         peer.identity = node_id
         self._drop_stranger(peer)
@@ -159,30 +181,27 @@ class Gateway:
         return self._lease(node_id)
 
     async def _heartbeat(self, node_id: str, _: None) -> Lease:
-        self._need_leadership()
+        await self._server.confirm_leadership()
         # The applied head, because no lease may be granted to a node that is about to be stored as down.
         node = self._server.store.applied.get(NODES, node_id)
         if node is None:
             raise NotFound("node not found; register again")
-        if node.status is not NodeStatus.READY:
+        if node.status is not NodeStatus.READY or node_id in self._must_register:
             raise Conflict("the node has missed its heartbeat; register again")
         return self._lease(node_id)
 
     def _lease(self, node_id: str) -> Lease:
-        return Lease(self._server.heard_from(node_id), self._server.store.snapshot.index, self.servers)
+        return Lease(self._server.heard_from(node_id), self._server.store.snapshot.index, self._addresses())
 
-    def _need_leadership(self) -> None:
-        if not self._server.is_leader:
-            raise Unavailable("No cluster leader")
+    def _addresses(self) -> tuple[str, ...]:
+        return self.servers if self._server.cluster is None else self._server.cluster.addresses
+
+    async def _list_servers(self, _peer: Peer, _: None) -> tuple[str, ...]:
+        return self._addresses()
 
     async def _report(self, node_id: str, request: Reports) -> int:
         await self._server.store.write(allocs.record_reports, node_id, request.reports)
         return self._server.store.snapshot.index
-
-    async def _tunnel(self, _node_id: str, _: None, channel: Channel[bytes, bytes]) -> None:
-        if self.http_protocol is None:
-            raise Unavailable("this server's HTTP API is not up yet")
-        await tunnel.serve(channel, self.http_protocol)
 
     async def _previous_disk(self, node_id: str, alloc_id: str, channel: Channel[bytes, None]) -> None:
         await gateway_orders.relay_previous_disk(self, self._server.store, node_id, alloc_id, channel)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from steppe.errors import Unavailable
-from steppe.journal.base import Journal
+from steppe.journal.base import Journal, Member
 from steppe.model.alloc import JobKey
 from steppe.model.job.job import Job
 from steppe.model.plan import Plan
@@ -38,6 +38,11 @@ from steppe.server.volumes.service import Volumes
 from steppe.server.worker import Worker
 from steppe.specs.agent_config import AgentConfig
 from steppe.state.transaction import Txn
+from steppe.version import VERSION
+
+if TYPE_CHECKING:
+    from steppe.journal.etcd.journal import EtcdJournal
+    from steppe.server.cluster.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +79,35 @@ class Server:
         self.restart_turns = RestartTurns(self.store, self.clients)
         self.volumes = Volumes(self)
         serve_catalogue(self.store, self.clients)
+        self.member = Member(config.name, "", config.datacenter, VERSION)  # The agent adds the address.
+        self.cluster: Cluster | None = None
+        if config.server.etcd is not None:
+            from steppe.server.cluster import cluster  # One server has no need to load gRPC.
+
+            self.cluster = cluster.Cluster(self, cast("EtcdJournal", journal))
 
     @property
     def is_leader(self) -> bool:
-        return self.term is not None
+        return self.term is not None and (self.cluster is None or bool(self.cluster.election.term))
+
+    @property
+    def leader(self) -> Member | None:
+        if self.is_leader:
+            return self.member
+        return None if self.cluster is None else self.cluster.followed
+
+    @property
+    def members(self) -> list[Member]:
+        return (self.cluster and self.cluster.election.members) or [self.member]
+
+    async def confirm_leadership(self) -> None:
+        """Raises unless this server leads. One that was paused or cut off may not know yet that it does not."""
+        if not (self.is_leader and (self.cluster is None or await self.cluster.confirm())):
+            raise Unavailable("No cluster leader" if self.leader is None else "this server is not the leader")
 
     async def open(self) -> None:
         try:
-            await self.store.load()
+            await (self.store.load() if self.cluster is None else self.cluster.open())
         except BaseException:
             await self.store.journal.close()
             raise
@@ -89,14 +115,7 @@ class Server:
     async def run(self) -> None:
         """Until it is cancelled."""
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.store.run())
-                while True:
-                    try:
-                        await self._lead()
-                    except* Unavailable as errors:
-                        log.warning("starting again from the stored state: %s", errors.exceptions[0])
-                    await asyncio.sleep(BETWEEN_TERMS_S)
+            await (self._rule() if self.cluster is None else self.cluster.run(self._rule))
         finally:
             await self.store.journal.close()
 
@@ -132,6 +151,16 @@ class Server:
             raise Unavailable("No cluster leader")
         return self.term.columns
 
+    async def _rule(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.store.run())
+            while True:
+                try:
+                    await self._lead()
+                except* Unavailable as errors:
+                    log.warning("starting again from the stored state: %s", errors.exceptions[0])
+                await asyncio.sleep(BETWEEN_TERMS_S)
+
     async def _lead(self) -> None:
         store, over = self.store, self.store.term_over
         await store.write(found_cluster, self.config.server.default_scheduler_config)
@@ -149,7 +178,7 @@ class Server:
                         tasks.create_task(ControllerLoop(store, controller).run())
                     self._leading.set()
                     await over.wait()
-                    raise Unavailable("a write could not be stored")
+                    raise Unavailable("a write could not be stored, or a snapshot was restored")
         finally:
             self.term = None
             self._leading.clear()

@@ -8,14 +8,15 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
 from steppe.errors import NotFound, SteppeError, Unavailable
 from steppe.journal.base import Entry, Journal, JournalError
-from steppe.server.sources import Sources
+from steppe.server.sources import Pacer, Sources
 from steppe.server.watches import Watches
 from steppe.state import codec
+from steppe.state.difference import leap, transaction_at
 from steppe.state.snapshot import Snapshot, View
 from steppe.state.tracking import TrackingView
 from steppe.state.transaction import Commit, Txn
@@ -36,6 +37,8 @@ class Store:
         self.journal, self.sources, self._check = journal, sources, check
         self.snapshot = self.applied = Snapshot()
         self.watches = Watches()
+        self.shared = False  # Other servers use the journal too, so a write that fails here may yet be found there.
+        self.leads = True
         self.term = 1
         self.term_over = asyncio.Event()
         self.min_log_bytes = MIN_LOG_BYTES
@@ -58,6 +61,38 @@ class Store:
                 self._log_bytes += len(entry.data)
         self.snapshot = self.applied = loader.finish()
 
+    async def catch_up(self, entries: AsyncIterable[Entry]) -> None:
+        """Takes in what another server wrote. A checkpoint among it becomes one commit of all that differs."""
+        loader = None if self.snapshot.index else codec.Loader()
+        pacer, checkpoint_bytes, log_bytes = Pacer(self.sources), 0, 0
+        async for entry in entries:
+            if entry.checkpoint:
+                loader = loader or codec.Loader()
+                checkpoint_bytes += len(entry.data)
+            else:
+                log_bytes += len(entry.data)
+            if loader is None:
+                self.adopt(entry)
+            else:
+                loader.add(entry.data)
+            await pacer.breathe()
+        if loader is None or not (checkpoint_bytes or log_bytes):
+            return
+        goal = await asyncio.to_thread(loader.finish)
+        self.applied, commit = (await asyncio.to_thread(leap, self.snapshot, goal, goal.index)).finish()
+        self._log_bytes, self._checkpoint_bytes = log_bytes, checkpoint_bytes
+        self._publish(self.applied, commit)
+
+    def adopt(self, entry: Entry) -> None:
+        """Takes in the next entry that another server wrote."""
+        for index, changes in codec.decode(entry.data):
+            tx = transaction_at(self.snapshot, index)
+            for table, rows, deleted in changes:
+                tx.replay(table, rows, deleted)
+            self.applied, commit = tx.finish()
+            self._publish(self.applied, commit)
+        self._log_bytes += len(entry.data)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._flush_forever())
@@ -78,12 +113,29 @@ class Store:
     async def transaction(self) -> AsyncIterator[Txn]:
         """Applied on leaving, and durable soon after. Other writers wait meanwhile; readers do not."""
         async with self._writer:
+            self._need_leadership()
             term, tx = self.term, Txn(self.applied, self.sources.now_ns(), self.sources.new_id)
             yield tx
             if term != self.term:
                 raise Unavailable("the write was dropped, because an earlier one could not be stored; try again")
             if tx.changes:
                 self._apply(tx)
+
+    async def replace_all(self, goal: Snapshot, above_index: int) -> int:
+        """Makes `goal` the state, in one entry and a new term. Returns its index, which is above `above_index`."""
+        async with self._writer:
+            self._need_leadership()
+            await self.flushed()
+            term, base = self.term, self.snapshot
+            index = max(base.index, above_index) + 2
+            tx = await asyncio.to_thread(leap, base, goal, index, restamp=True)
+            if term != self.term:
+                raise Unavailable("nothing was restored, because the leader changed meanwhile; try again")
+            self.end_term(Unavailable("a snapshot is being restored"))
+            self._apply(transaction_at(base, index - 1))
+            self._apply(tx)
+            await self.flushed()
+        return index
 
     async def flushed(self) -> None:
         """Waits until all that is applied now is durable, or raises if it never will be."""
@@ -126,13 +178,18 @@ class Store:
     def end_term(self, cause: SteppeError) -> None:
         """Goes back to the durable head. Whoever derived anything from the state builds it again."""
         self.applied, self._unflushed = self.snapshot, []
+        outcome = "may or may not have been stored" if self.shared else "was not stored"
         while self._awaiting:
             if not (done := self._awaiting.popleft()[1]).done():
-                done.set_exception(Unavailable(f"the write was not stored: {cause}"))
+                done.set_exception(Unavailable(f"the write {outcome}: {cause}"))
         self._on_applied.clear()  # What they derived is void, and the next commit reuses an index that they saw.
         self.term += 1
         self.term_over.set()
         self.term_over = asyncio.Event()
+
+    def _need_leadership(self) -> None:
+        if not self.leads:
+            raise Unavailable("No cluster leader")
 
     def _apply(self, tx: Txn) -> None:
         if self._check is not None:

@@ -11,6 +11,7 @@ from steppe.errors import Invalid
 from steppe.hcl.legacy import Object, parse_legacy
 from steppe.hcl.limits import MAX_SOURCE_BYTES
 from steppe.hcl.source import Span
+from steppe.model.record import SECOND_NS
 from steppe.specs.agent_config import AgentConfig
 from steppe.specs.agent_settings import SettingsReader
 
@@ -63,6 +64,10 @@ def _check(config: AgentConfig, places: Mapping[str, Span]) -> None:
         raise places["server.bootstrap_expect"].error(_ETCD_ADVICE)
     if server.etcd and not server.etcd.endpoints:
         raise places["server.etcd"].error('An etcd block needs "endpoints", such as ["https://127.0.0.1:2379"].')
+    if server.etcd and not server.etcd.prefix.strip("/"):
+        raise places["server.etcd.prefix"].error('The "prefix" must hold a name, such as "/steppe".')
+    if server.snapshots and (server.snapshots.interval_ns < SECOND_NS or server.snapshots.retain < 1):
+        raise places["server.snapshots"].error('Snapshots need an "interval" of 1s or more, and to "retain" 1 or more.')
     if client.min_dynamic_port > client.max_dynamic_port:
         place = places.get("client.min_dynamic_port") or places["client.max_dynamic_port"]
         ports = f"{client.min_dynamic_port} and {client.max_dynamic_port}"

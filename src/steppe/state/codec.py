@@ -91,10 +91,10 @@ class Loader:
 
     def add(self, data: bytes) -> None:
         for index, changes in decode(data):
-            # A checkpoint opens with a chunk that holds no rows. Without one, the log must start at the start.
+            # A checkpoint opens with a transaction that holds no rows, and so does a restore. Only these may leap.
             if not self._index and index > 1 and changes:
                 raise UnreadableState(f"the stored state is damaged: it begins at index {index}")
-            if self._index and index not in (self._index, self._index + 1):
+            if self._index and (index < self._index or (index > self._index + 1 and changes)):
                 raise UnreadableState(f"the stored state is damaged: index {index} follows {self._index}")
             self._index = index
             for table, rows, deleted in changes:

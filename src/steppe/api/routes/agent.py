@@ -9,6 +9,7 @@ from aiohttp import web
 from steppe.api.agent_log import MONITOR, Following, follow_log, parse_level
 from steppe.api.call import Call
 from steppe.api.frames import send_chunks
+from steppe.api.host import Host
 from steppe.api.permissions import AGENT_READ, AGENT_WRITE, PUBLIC
 from steppe.api.table import Routes
 from steppe.api.views.agent import config_document, member_document
@@ -33,7 +34,7 @@ async def read_self(call: Call) -> Json:
         stats["nomad"] = {
             "server": "true",
             "leader": str(server.is_leader).lower(),
-            "leader_addr": host.rpc_address if server.is_leader else "",
+            "leader_addr": "" if server.leader is None else server.leader.address,
             "known_regions": "1",
         }
         stats["store"] = {"index": str(server.store.snapshot.index), "term": str(server.store.term)}
@@ -56,7 +57,7 @@ async def read_health(call: Call) -> web.Response:
         connected = host.client is not None and host.client.link.connected
         problems["client"] = "" if connected else "no known servers"
     if "server" in asked or (not asked and host.config.server.enabled):
-        problems["server"] = "" if host.server is not None and host.server.is_leader else "no leader"
+        problems["server"] = _server_problem(host)
     for role in problems:
         if not getattr(host.config, role).enabled:
             problems[role] = f"{role} not enabled"
@@ -64,10 +65,18 @@ async def read_health(call: Call) -> web.Response:
     return call.reply(health, 500 if any(problems.values()) else 200)
 
 
+def _server_problem(host: Host) -> str:
+    if host.server is None or host.server.leader is not None:
+        return ""
+    return "no leader" if host.server.cluster is None else host.server.cluster.why_leaderless
+
+
 @ROUTES.get("/v1/agent/servers", "List the servers that this agent knows", AGENT_READ)
 async def list_servers(call: Call) -> list[str]:
     client = call.host.client
-    return [call.host.rpc_address] if client is None else sorted(client.link.servers)
+    if client is not None:
+        return sorted(client.link.servers)
+    return sorted(member.address for member in call.server.members if member.status == "alive")
 
 
 @ROUTES.put("/v1/agent/servers", "Tell this client of more servers", AGENT_WRITE, "address")

@@ -2,6 +2,8 @@
 
 from steppe.api.host import Host
 from steppe.api.views.common import Json
+from steppe.journal.base import Member
+from steppe.model.record import replace
 from steppe.version import NOMAD_VERSION, VERSION
 
 
@@ -20,6 +22,7 @@ def config_document(host: Host) -> Json:
         "LogJson": config.log_json,
         "LogFile": config.log_file,
         "ACL": {"Enabled": config.acl.enabled},
+        "Vaults": [{"Name": config.vault.name, "Enabled": config.vault.enabled}],
         "Audit": {"Enabled": config.audit.enabled},
         "TLSConfig": {"EnableHTTP": config.tls.http, "EnableRPC": config.tls.rpc},
         "Telemetry": {"PrometheusMetrics": config.telemetry.prometheus_metrics},
@@ -39,26 +42,26 @@ def config_document(host: Host) -> Json:
     }
 
 
-def member_document(host: Host) -> Json:
-    """A client is no member, so its entry is empty."""
+def member_document(host: Host, member: Member | None = None) -> Json:
+    """Of this agent, unless another is given. A client is no member, so its entry is empty."""
     if host.server is None:
         return {"Name": "", "Addr": None, "Port": 0, "Status": "none", "Tags": None}
-    config = host.config
-    address, _, port = host.rpc_address.rpartition(":")
-    name, address = f"{config.name}.{config.region}", address.strip("[]")
+    config, member = host.config, member or replace(host.server.member, address=host.rpc_address)
+    address, _, port = member.address.rpartition(":")
+    name, address = f"{member.name}.{config.region}", address.strip("[]")
     return {
         "Name": name,
         "Addr": address,
         "Port": int(port),
-        "Status": "alive",
+        "Status": member.status,
         "Tags": {
             "id": name,
             "role": "nomad",
             "region": config.region,
-            "dc": config.datacenter,
+            "dc": member.datacenter,
             "rpc_addr": address,
             "port": port,
             "build": NOMAD_VERSION,
-            "steppe": VERSION,
+            "steppe": member.version,
         },
     }

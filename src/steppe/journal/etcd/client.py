@@ -1,0 +1,214 @@
+"""gRPC to whichever member of etcd answers."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from google.protobuf.message import DecodeError, Message
+from grpclib.client import Channel, StreamStreamMethod, UnaryUnaryMethod
+from grpclib.const import Status
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from h2.exceptions import H2Error
+
+from steppe.errors import Invalid
+from steppe.journal.base import JournalError
+from steppe.journal.etcd import wire_pb2 as wire
+
+Reply = TypeVar("Reply", bound=Message)
+
+ATTEMPT_S = 1.0  # For the first member that is tried. Each later one gets as much more.
+PATIENCE_S = 4.0
+RETRY_S = 0.05
+_FAILURES = (GRPCError, OSError, StreamTerminatedError, ProtocolError, H2Error, DecodeError)
+_FINAL = (Status.PERMISSION_DENIED, Status.INVALID_ARGUMENT, Status.FAILED_PRECONDITION, Status.NOT_FOUND)
+_STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
+
+
+class Refused(JournalError):
+    """etcd answered, and asking again would not change its answer."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoints: tuple[str, ...]
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    username: str = ""
+    password: str = field(default="", repr=False)
+
+
+@dataclass
+class _Connection:
+    endpoint: str
+    channel: Channel
+    # Without `hasleader`, a member that is cut off from its quorum keeps calls and watches waiting.
+    metadata: dict[str, str] = field(default_factory=lambda: {"hasleader": "true"})
+    logging_in: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Etcd:
+    """It repeats a call whose outcome is unknown, so every request must be safe to repeat."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._addresses = [_address(endpoint, settings) for endpoint in settings.endpoints]
+        self._turn = 0
+        self._connection: _Connection | None = None
+
+    async def call(self, route: str, request: Message, reply: type[Reply], attempt_s: float = ATTEMPT_S) -> Reply:
+        clock, timeout_s = asyncio.get_running_loop().time, attempt_s
+        deadline, causes, attempts = clock() + PATIENCE_S, dict[str, str](), 0
+        # A pause of this process is no reason to give up before each member has had its turn.
+        while clock() < deadline or attempts < max(2, len(self._addresses)):
+            connection = self._connect()
+            try:
+                async with asyncio.timeout(timeout_s):
+                    await self._log_in(connection)
+                    method = UnaryUnaryMethod(connection.channel, f"/etcdserverpb.{route}", type(request), reply)
+                    return await method(request, metadata=connection.metadata)
+            except _FAILURES as error:
+                _raise_if_final(error)
+                causes[connection.endpoint] = _cause(error)
+                timeout_s += attempt_s if isinstance(error, TimeoutError) else 0
+                self._drop(connection)
+            attempts += 1
+            await asyncio.sleep(RETRY_S)
+        listed = "; ".join(f"{endpoint}: {cause}" for endpoint, cause in sorted(causes.items()))
+        raise JournalError(f"etcd has lost its quorum or is out of reach ({listed})")
+
+    async def range(self, key: bytes, end: bytes = b"", revision: int = 0, attempt_s: float = ATTEMPT_S) -> wire.Found:
+        return await self.call("KV/Range", wire.Range(key=key, range_end=end, revision=revision), wire.Found, attempt_s)
+
+    async def txn(
+        self,
+        tests: Sequence[wire.Compare],
+        then: Sequence[wire.Step],
+        otherwise: Sequence[wire.Step] = (),
+        attempt_s: float = ATTEMPT_S,
+    ) -> wire.Outcome:
+        request = wire.Txn(compare=tests, success=then, failure=otherwise)
+        return await self.call("KV/Txn", request, wire.Outcome, attempt_s)
+
+    async def watch(self, folder: bytes, after_revision: int) -> AsyncGenerator[Sequence[wire.Event], None]:
+        """It notices a silent member only when a call does, so its user must also call now and then."""
+        connection = self._connect()
+        wanted = wire.WatchRange(key=folder, range_end=end_of(folder), start_revision=after_revision + 1)
+        method = StreamStreamMethod(connection.channel, "/etcdserverpb.Watch/Watch", wire.Watch, wire.Events)
+        batches: asyncio.Queue[Sequence[wire.Event] | JournalError] = asyncio.Queue(1)
+
+        # A task of its own, because grpclib cancels the task that is inside a stream when the stream breaks.
+        async def receive() -> None:
+            cause = "it was closed"
+            try:
+                await self._log_in(connection)
+                async with method.open(metadata=connection.metadata) as stream:
+                    await stream.send_message(wire.Watch(create=wanted))
+                    async for batch in stream:
+                        if batch.canceled:
+                            cause = batch.cancel_reason or "its history was compacted"
+                            await stream.cancel()
+                            break
+                        await batches.put(batch.events)
+            except _FAILURES as error:
+                cause = _cause(error)
+            await batches.put(JournalError(f"the watch on etcd at {connection.endpoint} ended: {cause}"))
+
+        receiving = asyncio.create_task(receive())
+        try:
+            while not isinstance(events := await batches.get(), JournalError):
+                yield events
+            raise events
+        finally:
+            receiving.cancel()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._drop(self._connection)
+
+    def _connect(self) -> _Connection:
+        if self._connection is None:
+            host, port, tls = self._addresses[self._turn]
+            self._connection = _Connection(self.settings.endpoints[self._turn], Channel(host, port, ssl=tls))
+        return self._connection
+
+    def _drop(self, connection: _Connection) -> None:
+        connection.channel.close()
+        if connection is self._connection:
+            self._connection, self._turn = None, (self._turn + 1) % len(self._addresses)
+
+    async def _log_in(self, connection: _Connection) -> None:
+        if not self.settings.username:
+            return
+        async with connection.logging_in:
+            if "token" not in connection.metadata:
+                method = UnaryUnaryMethod(connection.channel, "/etcdserverpb.Auth/Authenticate", wire.Login, wire.Token)
+                login = wire.Login(name=self.settings.username, password=self.settings.password)
+                connection.metadata["token"] = (await method(login, metadata=connection.metadata)).token
+
+
+def end_of(folder: bytes) -> bytes:
+    """The first key after all those in `folder`, which ends in a slash."""
+    return folder[:-1] + b"0"
+
+
+def get(key: bytes) -> wire.Step:
+    return wire.Step(range=wire.Range(key=key))
+
+
+def put(key: bytes, value: bytes, lease: int = 0) -> wire.Step:
+    return wire.Step(put=wire.Put(key=key, value=value, lease=lease))
+
+
+def delete(key: bytes, end: bytes = b"") -> wire.Step:
+    return wire.Step(delete=wire.Delete(key=key, range_end=end))
+
+
+def written_at(key: bytes, revision: int) -> wire.Compare:
+    """A key that does not exist was written at 0."""
+    return wire.Compare(target=wire.Compare.MOD, key=key, mod_revision=revision)
+
+
+def holds(key: bytes, value: bytes) -> wire.Compare:
+    return wire.Compare(target=wire.Compare.VALUE, key=key, value=value)
+
+
+def _raise_if_final(error: Exception) -> None:
+    if not isinstance(error, GRPCError) or any(text in (error.message or "") for text in _STALE_TOKEN):
+        return
+    if error.status in _FINAL:
+        raise Refused(f"etcd refused the request: {error.message}") from None
+    if error.status in (Status.OUT_OF_RANGE, Status.RESOURCE_EXHAUSTED):  # Compacted, or out of space.
+        raise JournalError(f"etcd refused the request: {error.message}") from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, GRPCError):
+        return error.message or error.status.name
+    return "no answer" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+
+
+def _address(endpoint: str, settings: Settings) -> tuple[str, int, ssl.SSLContext | None]:
+    has_files = bool(settings.ca_file or settings.cert_file)
+    with contextlib.suppress(ValueError):
+        url = urlsplit(endpoint if "://" in endpoint else f"{'https' if has_files else 'http'}://{endpoint}")
+        if url.scheme == "http" and has_files:
+            raise Invalid(f"the etcd endpoint {endpoint!r} would not use the certificates; write https://")
+        if url.scheme in ("http", "https") and url.hostname and url.path in ("", "/") and not url.username:
+            return url.hostname, url.port or 2379, _tls(settings) if url.scheme == "https" else None
+    raise Invalid("each of `server.etcd.endpoints` must look like https://HOST:PORT")
+
+
+def _tls(settings: Settings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.ca_file or None)
+        if settings.cert_file:
+            context.load_cert_chain(settings.cert_file, settings.key_file or None, password="")
+    except OSError as error:
+        raise Invalid(f"cannot use the `ca_file`, `cert_file` and `key_file` of `server.etcd`: {error}") from None
+    context.set_alpn_protocols(["h2"])
+    return context

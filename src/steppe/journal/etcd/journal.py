@@ -1,0 +1,208 @@
+"""The log and its checkpoints, as keys under one prefix.
+
+    format, secret        written once
+    head                  the index of the last entry
+    log/AFTER             the entry that follows index AFTER, or the number of its pieces
+    pieces/AFTER/TERM/N   an entry that is too large for one request
+    checkpoint            which of the checkpoints is whole
+    chunks/INDEX/TERM/N   its chunks, each after its length, cut into pieces
+
+Pieces mean nothing until one small transaction names them, which makes a write of any size atomic.
+"""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
+
+import msgspec
+
+from steppe.errors import SteppeError
+from steppe.journal.base import Entry, JournalError
+from steppe.journal.etcd import wire_pb2 as wire
+from steppe.journal.etcd.client import Etcd, Settings, delete, end_of, get, holds, put, written_at
+from steppe.journal.etcd.election import Election
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 512 << 10  # etcd takes 1.5 MiB in a request.
+PAGE = 256  # Indexes of the log that are read at once.
+BULK_ATTEMPT_S = 5.0
+_LENGTH_BYTES = 8
+
+
+class _Stored(msgspec.Struct, array_like=True, frozen=True):
+    """An entry or a checkpoint. It has either `data` or `pieces`."""
+
+    index: int
+    term: int
+    pieces: int = 0
+    data: bytes = b""
+
+
+_encode, _decoder = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Stored)
+
+
+class EtcdJournal:
+    def __init__(self, settings: Settings, prefix: str) -> None:
+        self._etcd, self._prefix = Etcd(settings), prefix.rstrip("/").encode() + b"/"
+        self.election = Election(self._etcd, self._prefix)
+        self.secret = ""  # By which the servers know each other.
+        self._head, self._checkpoint = self._prefix + b"head", self._prefix + b"checkpoint"
+        self._read_revision = 0
+
+    async def open(self, new_format: int) -> int:
+        version, secret = self._prefix + b"format", self._prefix + b"secret"
+        founding = [put(version, b"%d" % new_format), put(secret, secrets.token_hex().encode()), put(self._head, b"0")]
+        reading = [get(version), get(secret)]
+        outcome = await self._etcd.txn([written_at(version, 0)], [*founding, *reading], reading)
+        try:
+            (stored,), (shared,) = (result.found.pairs for result in outcome.results[-2:])
+            self.secret = shared.value.decode()
+            return int(stored.value)
+        except ValueError:
+            raise self._damaged("it is not a journal of Steppe's") from None
+
+    async def read(self, after: int = 0) -> AsyncIterator[Entry]:
+        """All that follows index `after`. It begins with a checkpoint if the log no longer goes back so far."""
+        outcome = await self._etcd.txn([], [get(self._head), get(self._checkpoint)])
+        revision, (heads, checkpoints) = outcome.header.revision, (result.found.pairs for result in outcome.results)
+        if not heads or (head := int(heads[0].value)) < after:
+            raise self._damaged(f"it no longer reaches index {after}, which this server has seen")
+        if checkpoints and (checkpoint := self._decode(checkpoints[0].value)).index > after:
+            async for chunk in self._chunks(checkpoint, revision):
+                yield Entry(checkpoint.index, chunk, checkpoint=True)
+            after = checkpoint.index
+        while after < head:
+            first = self._key(b"log", after)
+            page = await self._etcd.range(first, self._key(b"log", after + PAGE), revision, BULK_ATTEMPT_S)
+            if not page.pairs:
+                raise self._damaged(f"nothing follows index {after}")
+            for pair in page.pairs:
+                entry = await self._entry(after, pair, revision)
+                yield entry
+                after = entry.index
+        self._read_revision = revision
+
+    async def follow(self, after: int) -> AsyncGenerator[Entry, None]:
+        """The entries to come, after a `read` that ended at index `after`. It ends only by raising."""
+        async with contextlib.aclosing(self._etcd.watch(self._prefix + b"log/", self._read_revision)) as batches:
+            async for events in batches:
+                for event in events:
+                    if not event.deleted:
+                        entry = await self._entry(after, event.pair, event.pair.mod_revision)
+                        yield entry
+                        after = entry.index
+
+    async def append(self, after: int, entry: Entry) -> None:
+        try:
+            await self._append(after, entry)
+        except BaseException:
+            # The write may still be on its way. The next term fences it off, and then reads whether it arrived.
+            self.election.step_down()
+            raise
+
+    async def checkpoint(self, index: int, chunks: AsyncIterable[bytes]) -> None:
+        fence = self.election.fence()
+        folder, count = self._key(b"chunks", index, fence.mod_revision) + b"/", 0
+        async for piece in _cut(chunks):
+            await self._write(fence, [put(folder + b"%d" % count, piece)])
+            count += 1
+        all_chunks = self._prefix + b"chunks/"
+        value = _encode(_Stored(index, fence.mod_revision, count))
+        sealing = [
+            put(self._checkpoint, value),
+            delete(all_chunks, folder),
+            delete(end_of(folder), end_of(all_chunks)),
+            *(delete(self._key(kind, 0), self._key(kind, index)) for kind in (b"log", b"pieces")),
+        ]
+        # A repeat that comes late must not undo a newer one.
+        before = (await self._etcd.range(self._checkpoint)).pairs
+        unchanged = written_at(self._checkpoint, before[0].mod_revision if before else 0)
+        outcome = await self._etcd.txn([fence, unchanged], sealing, [get(self._checkpoint)], BULK_ATTEMPT_S)
+        if not outcome.succeeded and _values(outcome) != [value]:
+            raise JournalError("this server is no longer the leader")
+        if before:
+            await self._compact(before[0].mod_revision)
+
+    async def close(self) -> None:
+        self._etcd.close()
+
+    async def _append(self, after: int, entry: Entry) -> None:
+        fence, data = self.election.fence(), entry.data
+        stored = _Stored(entry.index, fence.mod_revision, data=data)
+        if len(data) > PIECE_BYTES:
+            starts = range(0, len(data), PIECE_BYTES)
+            folder = self._key(b"pieces", after, stored.term) + b"/"
+            for number, start in enumerate(starts):
+                await self._write(fence, [put(folder + b"%d" % number, data[start : start + PIECE_BYTES])])
+            stored = _Stored(entry.index, stored.term, len(starts))
+        key, value = self._key(b"log", after), _encode(stored)
+        tests = [fence, holds(self._head, b"%d" % after)]
+        outcome = await self._etcd.txn(tests, [put(key, value), put(self._head, b"%d" % entry.index)], [get(key)])
+        # A repeat fails its tests if the first try went through.
+        if not outcome.succeeded and _values(outcome) != [value]:
+            raise JournalError("this server is no longer the leader")
+
+    async def _write(self, fence: wire.Compare, steps: Sequence[wire.Step]) -> None:
+        if not (await self._etcd.txn([fence], steps)).succeeded:
+            raise JournalError("this server is no longer the leader")
+
+    async def _compact(self, revision: int) -> None:
+        """Up to the checkpoint before, so that a server that is reading just now can finish."""
+        try:
+            await self._etcd.call("KV/Compact", wire.Compact(revision=revision), wire.Done, BULK_ATTEMPT_S)
+        except JournalError as error:
+            if "has been compacted" not in str(error):
+                log.warning("etcd's history was not compacted, so etcd needs --auto-compaction-retention: %s", error)
+
+    async def _entry(self, after: int, pair: wire.Pair, revision: int) -> Entry:
+        if pair.key != self._key(b"log", after):
+            raise self._damaged(f"nothing follows index {after}")
+        stored = self._decode(pair.value)
+        pieces = [piece async for piece in self._pieces(b"pieces", after, stored, revision)]
+        return Entry(stored.index, stored.data or b"".join(pieces))
+
+    async def _pieces(self, kind: bytes, index: int, stored: _Stored, revision: int) -> AsyncIterator[bytes]:
+        for number in range(stored.pieces):
+            key = self._key(kind, index, stored.term) + b"/%d" % number
+            if not (pairs := (await self._etcd.range(key, revision=revision)).pairs):
+                raise self._damaged(f"{key.decode()} is missing")
+            yield pairs[0].value
+
+    async def _chunks(self, checkpoint: _Stored, revision: int) -> AsyncIterator[bytes]:
+        held = bytearray()
+        async for piece in self._pieces(b"chunks", checkpoint.index, checkpoint, revision):
+            held += piece
+            while len(held) >= (end := _LENGTH_BYTES + int.from_bytes(held[:_LENGTH_BYTES])):
+                yield bytes(held[_LENGTH_BYTES:end])
+                del held[:end]
+        if held:
+            raise self._damaged("its checkpoint is cut off")
+
+    def _key(self, kind: bytes, *numbers: int) -> bytes:
+        return self._prefix + kind + b"".join(b"/%020d" % number for number in numbers)
+
+    def _decode(self, value: bytes) -> _Stored:
+        try:
+            return _decoder.decode(value)
+        except msgspec.DecodeError as error:
+            raise self._damaged(str(error)) from None
+
+    def _damaged(self, cause: str) -> SteppeError:
+        return SteppeError(f"the state under {self._prefix.decode()} in etcd is damaged: {cause}")
+
+
+def _values(outcome: wire.Outcome) -> list[bytes]:
+    return [pair.value for result in outcome.results for pair in result.found.pairs]
+
+
+async def _cut(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    held = bytearray()
+    async for chunk in chunks:
+        held += len(chunk).to_bytes(_LENGTH_BYTES) + chunk
+        while len(held) >= PIECE_BYTES:
+            yield bytes(held[:PIECE_BYTES])
+            del held[:PIECE_BYTES]
+    if held:
+        yield bytes(held)

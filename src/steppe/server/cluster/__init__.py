@@ -1,0 +1,1 @@
+"""Several servers on one journal: one leads, and the others follow."""

@@ -1,0 +1,114 @@
+"""One server's life among several: it follows until it wins a term, leads until it loses it, and follows again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from steppe.errors import Unavailable
+from steppe.journal.base import JournalError, Member
+from steppe.journal.etcd.client import Refused
+from steppe.journal.etcd.journal import EtcdJournal
+from steppe.server.cluster.host import FollowerHost
+from steppe.server.cluster.link import LeaderLink
+from steppe.server.cluster.log import catch_up, follow_log
+from steppe.waiting import first_of
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+
+log = logging.getLogger(__name__)
+
+HOLD_S = 5.0  # How long a request waits for an election.
+LOOK_AGAIN_S = 0.02
+OPEN_RETRY_S = 1.0
+
+
+class Cluster:
+    def __init__(self, server: Server, journal: EtcdJournal) -> None:
+        self._server, self._store, self._journal = server, server.store, journal
+        self.election = journal.election
+        self.link = LeaderLink(server.store, journal, schedules=server.config.server.num_schedulers != 0)
+        self._store.shared, self._store.leads = True, False
+        FollowerHost(server, journal)
+
+    @property
+    def followed(self) -> Member | None:
+        """Another server that leads, if it can be used from here."""
+        leader = self.election.leader
+        return leader.member if leader and self.link.connected and not self.election.trouble else None
+
+    @property
+    def why_leaderless(self) -> str:
+        return "No cluster leader: " + (self.election.trouble or self.link.trouble or "an election is under way")
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Of the living servers, the leader's first."""
+        leader = [] if self.election.leader is None else [self.election.leader.member]
+        alive = (member for member in (*leader, *self.election.members) if member.status == "alive")
+        return tuple(dict.fromkeys(member.address for member in alive))
+
+    async def open(self) -> None:
+        """Waits for etcd, so that servers and etcd may start in any order."""
+        while True:
+            try:
+                return await catch_up(self._store, self._journal)
+            except Refused:
+                raise
+            except JournalError as error:
+                log.warning("waiting to start: %s", error)
+                await asyncio.sleep(OPEN_RETRY_S)
+
+    async def run(self, rule: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """`rule` is the leader's work. The lease is given up only after that has stopped."""
+        place = asyncio.create_task(self.election.run(self._server.member))
+        try:
+            await first_of(self._take_turns(rule), asyncio.wait([place]))
+        finally:
+            place.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await place
+
+    async def leads_now(self) -> bool:
+        """True if this server has all acknowledged writes, and False if it can pass a request on to one that has."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HOLD_S):
+                while True:
+                    if self._server.is_leader:
+                        with contextlib.suppress(JournalError):
+                            if await self.confirm():
+                                return True
+                    elif self.link.connected:
+                        return False
+                    elif self.election.trouble:
+                        break
+                    await asyncio.sleep(LOOK_AGAIN_S)
+        raise Unavailable(self.why_leaderless)
+
+    async def confirm(self) -> bool:
+        return await self.election.confirm() and self._server.is_leader
+
+    async def _take_turns(self, rule: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        me = self._server.member
+        while True:
+            await first_of(self.election.win(me), follow_log(self._store, self._journal), self.link.run(me.address))
+            try:
+                await first_of(self._lead(rule), self.election.lost())
+                log.warning("no longer the leader")
+            except JournalError as error:
+                log.warning("could not take the lead: %s", error)
+            finally:
+                self.election.step_down()
+                self._store.leads = False
+                self._store.end_term(Unavailable(self.election.trouble or "this server is no longer the leader"))
+                self._server.clients.hang_up()
+
+    async def _lead(self, rule: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        await catch_up(self._store, self._journal)
+        log.info("leading in term %d, from index %d", self.election.term, self._store.snapshot.index)
+        self._store.leads = True
+        await rule()

@@ -1,0 +1,65 @@
+"""The leader's end of the protocol between servers."""
+
+from __future__ import annotations
+
+import hmac
+from typing import TYPE_CHECKING
+
+from steppe.errors import PermissionDenied, Unavailable
+from steppe.model.plan import Plan
+from steppe.rpc.channel import Channel
+from steppe.rpc.peer import Peer
+from steppe.rpc.servers import FORWARD, GIVE_UP, JOIN, SUBMIT, WORK, Assignment, Judgement, Outcome, Surrender
+from steppe.rpc.tls import require_server
+from steppe.server.cluster.work import hand_out
+from steppe.server.desk import LeaderDesk
+from steppe.server.evals import fail_eval
+from steppe.waiting import first_of
+
+if TYPE_CHECKING:
+    from steppe.journal.etcd.journal import EtcdJournal
+    from steppe.server.server import Server
+
+
+class FollowerHost:
+    def __init__(self, server: Server, journal: EtcdJournal) -> None:
+        self._server, self._journal, self._gateway = server, journal, server.clients
+        router = self._gateway.router
+        router.handle(JOIN, self._join)
+        router.handle(SUBMIT, self._submit)
+        router.handle(GIVE_UP, self._give_up)
+        router.handle_stream(WORK, self._work)
+        router.handle_stream(FORWARD, self._forward)
+
+    async def _join(self, peer: Peer, secret: str) -> None:
+        require_server(peer, self._server.config)
+        if not hmac.compare_digest(secret.encode(), self._journal.secret.encode()):
+            raise PermissionDenied("Permission denied: this server belongs to another cluster")
+        if not self._server.is_leader:
+            raise Unavailable("No cluster leader")
+        self._gateway.admit_follower(peer)
+
+    async def _forward(self, peer: Peer, _: None, channel: Channel[bytes, bytes]) -> None:
+        self._need_follower(peer)
+        await self._gateway.serve_http(channel)
+
+    async def _work(self, peer: Peer, _: None, channel: Channel[Assignment, Outcome]) -> None:
+        await first_of(hand_out(self._desk(peer), channel), self._server.store.term_over.wait())
+
+    async def _submit(self, peer: Peer, plan: Plan) -> Judgement:
+        verdict, index = await self._desk(peer).submit(plan)
+        return Judgement(verdict.name, index)
+
+    async def _give_up(self, peer: Peer, request: Surrender) -> None:
+        self._desk(peer)
+        await self._server.store.write(fail_eval, request.eval_id, request.cause)
+
+    def _desk(self, peer: Peer) -> LeaderDesk:
+        self._need_follower(peer)
+        if self._server.term is None:
+            raise Unavailable("No cluster leader")
+        return self._server.term.desk
+
+    def _need_follower(self, peer: Peer) -> None:
+        if peer not in self._gateway.followers:
+            raise PermissionDenied("Permission denied: this connection has not proved that it is a server's")

@@ -1,0 +1,65 @@
+"""Scheduling on a follower: its end of the leader's desk, and the leader's."""
+
+import asyncio
+
+from steppe.errors import Unavailable
+from steppe.model.plan import Plan
+from steppe.rpc.channel import Channel
+from steppe.rpc.peer import Peer
+from steppe.rpc.servers import GIVE_UP, SUBMIT, WORK, Assignment, Outcome, Surrender
+from steppe.server.applier import Verdict
+from steppe.server.broker import Delivery
+from steppe.server.columns import Columns
+from steppe.server.desk import LeaderDesk
+from steppe.server.store import Store
+from steppe.server.worker import Worker
+
+ANSWER_WITHIN_S = 15  # A follower that is paused or cut off holds up its job for no longer.
+
+
+class RemoteDesk:
+    def __init__(self, leader: Peer, channel: Channel[Outcome, Assignment]) -> None:
+        self._leader, self._channel = leader, channel
+        self.term = 0
+
+    async def dequeue(self) -> Delivery:
+        if (given := await self._channel.receive()) is None:
+            raise Unavailable("the leader gives out no more work")
+        self.term = given.term
+        return Delivery(given.evaluation, given.wait_index, given.serial, exhausted=False)
+
+    async def submit(self, plan: Plan) -> tuple[Verdict, int]:
+        judgement = await self._leader.call(SUBMIT, plan)
+        return Verdict[judgement.verdict], judgement.index
+
+    async def give_up(self, delivery: Delivery, cause: str) -> None:
+        await self._leader.call(GIVE_UP, Surrender(delivery.evaluation.id, cause))
+
+    async def ack(self, delivery: Delivery, snapshot_index: int) -> None:
+        await self._channel.send(Outcome(snapshot_index))
+
+    async def nack(self, delivery: Delivery) -> None:
+        await self._channel.send(Outcome())
+
+
+async def work_for(leader: Peer, store: Store) -> None:
+    """Until the leader's term or the connection ends."""
+    columns = Columns(store.snapshot, store.sources)
+    with store.on_durable(columns.notice), leader.stream(WORK, None) as channel:
+        await Worker(RemoteDesk(leader, channel), columns, store.sources).run()
+
+
+async def hand_out(desk: LeaderDesk, channel: Channel[Assignment, Outcome]) -> None:
+    while True:
+        delivery, outcome = await desk.overflow(), None
+        try:
+            await channel.send(Assignment(delivery.evaluation, delivery.wait_index, delivery.serial, desk.term))
+            async with asyncio.timeout(ANSWER_WITHIN_S):
+                outcome = await channel.receive()
+        except TimeoutError:
+            raise Unavailable(f"the evaluation was not done within {ANSWER_WITHIN_S} s") from None
+        finally:
+            if outcome is not None and outcome.snapshot_index:
+                desk.broker.ack(delivery, outcome.snapshot_index)
+            else:
+                desk.broker.nack(delivery)

@@ -1,0 +1,34 @@
+"""Replaces the whole state with a snapshot's, in one transaction."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import IO, TYPE_CHECKING
+
+from steppe.errors import Invalid, Unavailable
+from steppe.server.snapshots.archive import read_archive
+
+if TYPE_CHECKING:
+    from steppe.server.server import Server
+
+log = logging.getLogger(__name__)
+
+# Clients ignore a server whose index is below one that they have seen, and the cluster that they saw it in may be
+# gone. So a restore takes its index from the clock, at a rate that no cluster's writes keep up with.
+NS_PER_INDEX = 100_000
+READY_WITHIN_S = 30
+
+
+async def restore(server: Server, file: IO[bytes]) -> int:
+    """Returns the new index."""
+    saved = await asyncio.to_thread(read_archive, file)
+    try:
+        server.keyring.check(saved)
+    except Unavailable as error:
+        raise Invalid(f"the snapshot could not be decrypted, so nothing was restored: {error}") from None
+    index = await server.store.replace_all(saved, max(saved.index, server.sources.now_ns() // NS_PER_INDEX))
+    log.warning("restored the snapshot of index %d; the index is now %d", saved.index, index)
+    server.clients.ask_to_register_again()
+    await asyncio.wait([asyncio.ensure_future(server.ready())], timeout=READY_WITHIN_S)
+    return index

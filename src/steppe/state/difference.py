@@ -1,0 +1,23 @@
+"""The transaction that turns one state into another, so that a leap looks like any other commit to its readers."""
+
+from msgspec.structs import replace
+
+from steppe.state.schema import TABLES
+from steppe.state.snapshot import View
+from steppe.state.transaction import Txn
+
+
+def transaction_at(base: View, index: int) -> Txn:
+    return Txn(View(index - 1, base.maps, base.changed_at, base.shrunk_at))
+
+
+def leap(base: View, goal: View, index: int, *, restamp: bool = False) -> Txn:
+    """With `restamp`, the rows that change get `index` as their ModifyIndex, and so are news to every watcher."""
+    tx = transaction_at(base, index)
+    for table in TABLES.values():
+        rows = [row for row in goal.rows(table) if base.get(table, table.key(row)) != row]
+        if restamp:
+            rows = [replace(row, modify_index=index) for row in rows]
+        gone = [key for key in map(table.key, base.rows(table)) if goal.get(table, key) is None]
+        tx.replay(table, rows, gone)
+    return tx

@@ -1,0 +1,31 @@
+"""Waits that both servers and clients need."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+
+async def within(seconds: float | None, event: asyncio.Event) -> bool:
+    """Whether the event is set in time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def first_of(*works: Coroutine[Any, Any, object]) -> None:
+    """Runs them until one ends, then cancels the rest and waits for them. Raises the first error among them."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_all(tasks)
+        errors = [error for task in tasks if not task.cancelled() and (error := task.exception())]
+    if errors:
+        raise errors[0]
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    if running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running)
