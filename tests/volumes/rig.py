@@ -127,7 +127,8 @@ def nomad_with_plugin():
     home = Path(tempfile.mkdtemp(prefix="n", dir="/tmp"))  # Short, for the sake of the plugin's socket.
     home.chmod(0o711)
     try:
-        with nomad.agent(home, CONFINED_CLIENT, client=True) as (address, _):
+        with nomad.agent(home, CONFINED_CLIENT, client=True) as (address, _), contextlib.ExitStack() as stack:
+            stack.callback(end_processes_under, home)  # While Nomad lives, since its helpers are known as its children.
             api = functools.partial(nomad.call, address)
             until("Nomad's node", lambda: any(node["Status"] == "ready" for node in api("GET", "nodes")))
             # Nomad sends a container's paths even to a plugin that is in none, so they are made the real ones.
