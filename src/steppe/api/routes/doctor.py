@@ -1,0 +1,22 @@
+"""The checks behind `steppe doctor`."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from steppe.api.call import Call
+from steppe.api.permissions import MANAGEMENT
+from steppe.api.table import Routes
+from steppe.api.views.common import Json
+from steppe.server.doctor import examine
+
+ROUTES = Routes()
+# A snapshot never changes, so a thread can read it while the server goes on. With one thread, callers take turns.
+_EXAMINER = ThreadPoolExecutor(1, "doctor")
+
+
+@ROUTES.get("/v1/operator/doctor", "Check the state's invariants, and find what is stuck", MANAGEMENT)
+async def read_findings(call: Call) -> Json:
+    view, now_ns = call.view, call.server.sources.now_ns()
+    findings = await asyncio.wrap_future(_EXAMINER.submit(examine, view, now_ns))
+    call.index = view.index
+    return {"Findings": [finding.document() for finding in findings], "Index": view.index}

@@ -1,0 +1,129 @@
+"""What is wrong with a cluster, from one snapshot."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Final
+
+from steppe.model.evaluation import EvalStatus
+from steppe.model.finding import Finding, Severity
+from steppe.model.record import MINUTE_NS
+from steppe.model.volume_attachment import State
+from steppe.state.invariants import violations
+from steppe.state.snapshot import View
+from steppe.state.tables import EVALS, JOBS, NODES, SCHEDULER_CONFIG
+from steppe.state.volume_rules import describe_claim, fence_sentence
+from steppe.state.volume_steps import last_failure
+from steppe.state.volumes import ATTACHMENTS, CLAIMS, CSI_VOLUMES, HOST_VOLUMES, HOST_VOLUMES_BY_NODE
+
+MOST_PER_CHECK: Final = 50
+LONG_PENDING_NS: Final = 5 * MINUTE_NS
+
+Problems = Iterator[tuple[Severity, str, str]]  # With each, what is wrong and what to do.
+
+
+def examine(view: View, now_ns: int) -> list[Finding]:
+    """Reads every row, so a large cluster takes a while."""
+    checks: tuple[tuple[str, Callable[[View], Problems], str], ...] = (
+        ("invariants", _invariants, f"all hold at index {view.index}"),
+        ("nodes", _nodes, "no node is down"),
+        ("evaluations", lambda view: _evaluations(view, now_ns), "none is blocked or overdue"),
+        ("claims", _claims, "no sticky claim is stuck"),
+        ("attachments", _attachments, "no attachment is stuck"),
+        ("volumes", _volumes, "no plugin has failed to make, grow or delete a volume"),
+    )
+    findings = []
+    for name, check, all_well in checks:
+        problems = check(view)
+        found = [Finding(name, *problem) for problem in islice(problems, MOST_PER_CHECK)]
+        if rest := [severity for severity, _, _ in problems]:
+            worst = Severity.FAILURE if Severity.FAILURE in rest else Severity.WARNING
+            found.append(Finding(name, worst, f"and {len(rest):,} more", "Mend those above, then look again."))
+        findings += found or [Finding(name, Severity.OK, all_well)]
+    return findings
+
+
+def _command(verb: str, namespace: str, *arguments: str) -> str:
+    """A job's ID may hold anything, and these lines are pasted into shells."""
+    return f"`{shlex.join(['steppe', *verb.split(), f'-namespace={namespace}', *arguments])}`"
+
+
+def _invariants(view: View) -> Problems:
+    remedy = "This is a fault in Steppe. Keep the state with `steppe operator snapshot save FILE`, and report it."
+    return ((Severity.FAILURE, violation, remedy) for violation in violations(view))
+
+
+def _nodes(view: View) -> Problems:
+    if not view.size(NODES):
+        yield Severity.WARNING, "no client has joined, so nothing can run", "Start one with `steppe agent -client`."
+    for node in view.ordered(NODES):
+        if node.silent:
+            volumes = view.count(HOST_VOLUMES_BY_NODE, node.id)
+            holding = f", with {volumes} of the host volumes" if volumes else ""
+            yield (
+                Severity.WARNING,
+                f"node {node.name} ({node.id[:8]}) is {node.status}{holding}",
+                "Start its agent, or mend its network. If the machine is off for good, "
+                f"`steppe operator api -X PUT /v1/node/{node.id}/purge` forgets it.",
+            )
+
+
+def _evaluations(view: View, now_ns: int) -> Problems:
+    is_paused = (config := view.get(SCHEDULER_CONFIG, "")) is not None and config.pause_eval_broker
+    if is_paused:
+        remedy = "Run `steppe operator scheduler set-config -pause-eval-broker=false`."
+        yield Severity.WARNING, "the scheduler is paused, so nothing is placed", remedy
+    for waiting in sorted((each for each in view.rows(EVALS) if each.open), key=lambda each: each.job_key):
+        job = f'job "{waiting.job_id}"'
+        if waiting.status is EvalStatus.BLOCKED:
+            groups = f" of {', '.join(sorted(waiting.failures))}" if waiting.failures else ""
+            why = _command("job why", waiting.namespace, waiting.job_id)
+            yield Severity.WARNING, f"{job} has replicas{groups} that fit nowhere", f"{why} names what they lack."
+        elif not is_paused and max(waiting.create_time_ns, waiting.wait_until_ns) + LONG_PENDING_NS < now_ns:
+            yield (
+                Severity.WARNING,
+                f"evaluation {waiting.id[:8]} of {job} has been due for over {LONG_PENDING_NS // MINUTE_NS} minutes",
+                "The scheduler is behind: see the leader's load, and its log with `steppe monitor`.",
+            )
+
+
+def _claims(view: View) -> Problems:
+    for claim in view.ordered(CLAIMS):
+        node, job = view.get(NODES, claim.node_id), view.get(JOBS, (claim.namespace, claim.job_id))
+        give_up = _command("volume claim delete", claim.namespace, claim.id)
+        held = f'{describe_claim(claim)} is on host volume "{claim.volume_name}"'
+        if job is None:
+            remedy = f"Run the job, and its replica returns to the data; or give the claim up with {give_up}."
+            yield Severity.WARNING, f"{held}, and its job does not exist", remedy
+        elif node is None or not node.schedulable:
+            group = job.group(claim.group)
+            is_wanted = not job.stop and group is not None and claim.index < group.count
+            cure = "Bring the node back" if node is None or node.silent else "Make the node eligible again"
+            state = "gone" if node is None else node.status if node.silent else "not eligible"
+            yield (
+                Severity.FAILURE if is_wanted and (node is None or node.silent) else Severity.WARNING,
+                f"{held}, whose node {node.name if node else claim.node_id[:8]} is {state}",
+                f"{cure}; or run {give_up}, and the replica starts without its data.",
+            )
+
+
+def _attachments(view: View) -> Problems:
+    for link in view.ordered(ATTACHMENTS):
+        where = f'volume "{link.volume_id}" on node {link.node_name or link.node_id[:8]}'
+        detach = _command("volume detach", link.namespace, link.volume_id, link.node_id)
+        if link.state is State.NEEDS_FENCE:
+            remedy = f"Bring the node back; or make sure that the machine is off, then run {detach}."
+            yield Severity.FAILURE, fence_sentence(view, link).partition(". It passes on")[0], remedy
+        elif (failure := last_failure(link)) is not None:
+            then = f"then register the volume again or run {detach}" if failure.final else "and Steppe tries again"
+            severity = Severity.FAILURE if failure.final else Severity.WARNING
+            yield severity, f"{where} is {link.state}: {failure}", f"Mend what the plugin reports, {then}."
+
+
+def _volumes(view: View) -> Problems:
+    for kind, volumes in (("host", view.ordered(HOST_VOLUMES)), ("csi", view.ordered(CSI_VOLUMES))):
+        for volume in volumes:
+            if volume.failure is not None:
+                status = _command("volume status", volume.namespace, f"-type={kind}", volume.id)
+                text = f'{kind} volume "{volume.name or volume.id}" is {volume.state}: {volume.failure}'
+                yield Severity.WARNING, text, f"Mend what the plugin reports; {status} shows the volume."
