@@ -1,0 +1,1 @@
+"""Bringing the contents of a Nomad cluster over to Steppe."""
