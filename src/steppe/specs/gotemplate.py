@@ -5,6 +5,7 @@ attribute or method of a Python object, and its output, loops, nesting and calls
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 import gotpl
@@ -41,12 +42,13 @@ class Template:
             allow_functions=functions or (),
             allow_attributes=attributes,
             allow_methods=methods,
+            allow_custom_lookup=True,  # For the values in `govalues`.
             max_template_chars=MAX_SOURCE_CHARS,
             default_budget=_BUDGET,
         )
         try:
             self._parsed = gotpl.Template(
-                source,
+                _bracket_chained_calls(source, delimiters, functions or {}),
                 name=name,
                 delimiters=delimiters,
                 functions=functions,
@@ -71,6 +73,24 @@ class Template:
             if isinstance(error.__cause__, SteppeError):
                 raise error.__cause__ from None
             raise TemplateError(f"Cannot render the template: {error}") from error
+
+
+def _bracket_chained_calls(source: str, delimiters: tuple[str, str], functions: Functions) -> str:
+    """Go reads `scratch.Get` as a field of the function's result. The library reads that only as `(scratch).Get`."""
+    left, right = delimiters
+    skipped = r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|`[^`]*`?|/\*.*?(?:\*/|\Z)|[$.]\w*"""
+    token = re.compile(rf"(?P<end>{re.escape(right)})|{skipped}|(?P<name>\w+)(?=\.[^\W\d])|\w+", re.DOTALL)
+    pieces, done, position = [], 0, 0
+    while len(source) <= MAX_SOURCE_CHARS and (position := source.find(left, position)) >= 0:
+        position += len(left)
+        for found in token.finditer(source, position):
+            position = found.end()
+            if found["end"]:
+                break
+            if found["name"] in functions:
+                pieces += source[done : found.start()], f"({found[0]})"
+                done = position
+    return "".join(pieces) + source[done:]
 
 
 @functools.cache

@@ -27,22 +27,25 @@ def _call(method: Callable[..., object], _: object, *arguments: object) -> objec
     return method(*arguments)
 
 
-class Struct(dict[str, Any]):
+class Struct:
     """Fields in a fixed order. With `text`, it prints as that."""
 
     def __init__(self, fields: Mapping[str, object], methods: Methods | None = None, text: str | None = None) -> None:
-        super().__init__(fields)
+        self.fields: dict[str, Any] = dict(fields)
         self.methods, self.text = methods or {}, text
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
 
     def __gotemplate_lookup__(self, name: str) -> object:
         if name in self.methods:
             return _bound(self.methods[name])
-        if name not in self:
-            raise TemplateError(f"can't evaluate field {name}: there are {', '.join([*self, *self.methods])}")
+        if name not in self.fields:
+            raise TemplateError(f"can't evaluate field {name}: there are {', '.join([*self.fields, *self.methods])}")
         return self[name]
 
     def __str__(self) -> str:
-        return "{" + " ".join(map(go_text, self.values())) + "}" if self.text is None else self.text
+        return "{" + " ".join(map(go_text, self.fields.values())) + "}" if self.text is None else self.text
 
     def __go_format_value__(self, kind: str, _mode: str, *, nested: bool) -> str:
         return "struct" if kind == "type" else str(self)

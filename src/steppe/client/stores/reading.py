@@ -74,7 +74,8 @@ class Reading:
         """The same, for a thing that must exist."""
         before = len(self.missing)
         if (value := self.get(need)) is None and len(self.missing) == before:
-            self.lack(f"{need}, which does not exist")
+            trouble = self._feeds[need].trouble
+            self.lack(f"{need} ({trouble})" if trouble else f"{need}, which does not exist")
         return value
 
     def lack(self, what: str) -> None:

@@ -46,7 +46,7 @@ def _by_key(pairs: list[Struct]) -> TypedMap:
     for pair in pairs:
         folder, _, rest = pair["Key"].partition("/")
         if rest:
-            groups[folder].append(Struct({**pair, "Key": rest}))
+            groups[folder].append(Struct({**pair.fields, "Key": rest}))
     return _grouped(groups, [])
 
 

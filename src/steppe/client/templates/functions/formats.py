@@ -13,6 +13,7 @@ from steppe.hcl.functions.yaml_text import from_yaml
 from steppe.specs.gotemplate import Functions, TemplateError, general_functions
 from steppe.specs.govalues import Struct, go_text
 
+Table = dict[str, Any] | Struct
 _SPRIG = general_functions()
 _YAML_WORD = re.compile(r"y|n|yes|no|on|off|true|false|null|~|", re.IGNORECASE)
 _YAML_NUMBER = re.compile(r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)(e[-+]?[0-9]+)?|0o[0-7]+", re.IGNORECASE)
@@ -29,18 +30,18 @@ def plain(value: object) -> object:
     """With each item as its text, for functions that know only plain data."""
     if isinstance(value, Item):
         return value.text
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, dict | Struct):
+        return {key: plain(item) for key, item in _entries(value)}
     return [plain(item) for item in value] if isinstance(value, list) else value
 
 
-def _entries(value: dict[str, Any]) -> list[tuple[str, Any]]:
-    return list(value.items()) if isinstance(value, Struct) else sorted(value.items(), key=lambda entry: entry[0])
+def _entries(value: Table) -> list[tuple[str, Any]]:
+    return list(value.fields.items()) if isinstance(value, Struct) else [(key, value[key]) for key in sorted(value)]
 
 
 def _json(value: object, *, escape: bool, margin: str | None = None) -> str:
     inner = None if margin is None else f"{margin}  "
-    if isinstance(value, dict) and not isinstance(value, Item):
+    if isinstance(value, dict | Struct) and not isinstance(value, Item):
         colon, brackets = ":" if margin is None else ": ", "{}"
         parts = [_json(k, escape=escape) + colon + _json(v, escape=escape, margin=inner) for k, v in _entries(value)]
     elif isinstance(value, list | tuple):
@@ -84,9 +85,9 @@ def _to_yaml(value: object) -> str:
 
 
 def _yaml_events(value: object) -> Iterator[yaml.Event]:
-    if isinstance(value, dict):
+    if isinstance(value, dict | Struct):
         yield yaml.MappingStartEvent(None, None, True)
-        for key in value if isinstance(value, Struct) else sorted(value, key=_naturally):
+        for key in value.fields if isinstance(value, Struct) else sorted(value, key=_naturally):
             yield from _yaml_events(key.lower() if isinstance(value, Struct) else key)
             yield from _yaml_events(value[key])
         yield yaml.MappingEndEvent()
@@ -112,11 +113,11 @@ def _reads_as_other(text: str) -> bool:
     return typed or bool(_YAML_WORD.fullmatch(text) or _YAML_NUMBER.fullmatch(text))
 
 
-def _to_toml(table: dict[str, Any]) -> str:
+def _to_toml(table: Table) -> str:
     return "\n".join(_toml_lines(table, ())).strip()
 
 
-def _toml_lines(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[str]:
+def _toml_lines(table: Table, path: tuple[str, ...]) -> Iterator[str]:
     margin, entries = "  " * len(path), [(_toml_key(key), value) for key, value in _entries(table) if value is not None]
     yield from (f"{margin}{key} = {_toml_value(value)}" for key, value in entries if not _tables_in(value))
     for key, value in entries:
@@ -130,7 +131,7 @@ def _toml_lines(table: dict[str, Any], path: tuple[str, ...]) -> Iterator[str]:
 
 def _tables_in(value: object) -> list[Any]:
     found = value if isinstance(value, list) else [value]
-    return found if all(isinstance(each, dict) for each in found) else []
+    return found if all(isinstance(each, dict | Struct) for each in found) else []
 
 
 def _toml_key(key: str) -> str:
@@ -140,7 +141,7 @@ def _toml_key(key: str) -> str:
 def _toml_value(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_toml_value, value))}]"
-    if isinstance(value, dict):
+    if isinstance(value, dict | Struct):
         return "{" + ", ".join(f"{_toml_key(key)} = {_toml_value(item)}" for key, item in _entries(value)) + "}"
     if value is None:
         raise TemplateError("toTOML: a list cannot hold nil")

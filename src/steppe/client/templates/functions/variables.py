@@ -46,7 +46,7 @@ def _variable(query: str) -> TypedMap | None:
         "Tuples": lambda: [Struct({"K": key, "V": value}) for key, value in pairs],
         "ItemsMap": lambda: dict(pairs),
         "Metadata": lambda: _metadata(variable),
-        "Parent": lambda: Struct({**_metadata(variable), "Items": found}, {"Metadata": methods["Metadata"]}),
+        "Parent": lambda: Struct({**_metadata(variable).fields, "Items": found}, {"Metadata": methods["Metadata"]}),
     }
     found = TypedMap(items, Item("", ""), scope.strict, methods)
     return found
