@@ -34,6 +34,7 @@ def agent_measures(host: Host) -> Iterator[Measure]:
         yield Measure("nomad.raft.appliedIndex", server.store.snapshot.index)
         yield Measure("steppe.server.leader", int(server.is_leader))
         yield Measure("steppe.store.parked_queries", server.store.watches.parked)
+        yield Measure("steppe.variables.queries", server.variables.queries_parked)
         yield from _state_measures(server.store.snapshot)
     if host.events is not None:
         yield Measure("nomad.nomad.event_broker.subscriptions", len(host.events.subscriptions))

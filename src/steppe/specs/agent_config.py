@@ -273,7 +273,6 @@ class TemplateWait(Record, frozen=True):
 
 
 class TemplateRetry(Record, frozen=True):
-    attempts: int = 12
     backoff_ns: int = 250 * MILLISECOND_NS
     max_backoff_ns: int = MINUTE_NS
 
@@ -281,8 +280,6 @@ class TemplateRetry(Record, frozen=True):
 class TemplateConfig(Record, frozen=True):
     function_denylist: tuple[str, ...] = ("plugin", "executeTemplate", "writeToFile")
     disable_file_sandbox: bool = False
-    max_stale_ns: int = 87_600 * HOUR_NS
-    block_query_wait_ns: int = 5 * MINUTE_NS
     wait: TemplateWait | None = None
     wait_bounds: TemplateWait | None = None
     consul_retry: TemplateRetry = TemplateRetry()

@@ -52,6 +52,9 @@ _BY_REASON = {
     "tasks log in with their workload identity": """
         vault.token vault.task_token_ttl vault.allow_unauthenticated consul.allow_unauthenticated
     """,
+    "templates read fresh data, and wait out any outage": """
+        client.template.max_stale client.template.block_query_wait client.template.*_retry.attempts
+    """,
     "drivers are built in, and take no command line": "plugin.args plugin_dir",
 }
 
