@@ -11,13 +11,15 @@ import pytest
 from steppe.cli import catalog
 from tests.cli.comparison import CHAPTERS, FILES, LOOKUPS
 from tests.cli.harness import eventually, process, steppe
+from tests.security.guarded import guarded_cluster
 from tests.support import needs, nomad
 from tests.support.cluster import end_processes_under, unmount_under
 
 pytestmark = pytest.mark.nomad
 
 # A chapter runs against Steppe unless it is named here.
-ON_NOMAD = {"services", "variables", "acl", "snapshots"}
+ON_NOMAD = {"snapshots"}
+WITH_ACLS = {"acl", "variables"}
 
 _VARYING = (
     r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[+-]\d\d:\d\d| [+-]\d{4} \w+)",
@@ -75,6 +77,12 @@ def nomad_agent(tmp_path_factory):
         unmount_under(home)
 
 
+@pytest.fixture
+def guarded_agent():
+    with guarded_cluster() as cluster:
+        yield {"NOMAD_ADDR": cluster.server.address, "NOMAD_TOKEN": cluster.root}
+
+
 def test_the_table_covers_nomads_commands():
     routes = (needs.shared() / "reference" / "nomad-cli-routes.tsv").read_text().splitlines()[1:]
     wanted = {catalog.resolve(route.partition("\t")[0].split())[0] for route in routes}
@@ -85,7 +93,8 @@ def test_the_table_covers_nomads_commands():
 def test_both_clis_answer_alike(chapter, request, tmp_path, monkeypatch):
     if chapter == "csi":
         needs.root()
-    env = request.getfixturevalue("nomad_agent" if chapter in ON_NOMAD else "agent")
+    own = "guarded_agent" if chapter in WITH_ACLS else "agent"
+    env = request.getfixturevalue("nomad_agent" if chapter in ON_NOMAD else own)
     monkeypatch.chdir(tmp_path)
     rows = CHAPTERS[chapter]
     theirs = list(play(rows, "yours", lambda *words, env: process(nomad.binary(), *words, env=env), env, tmp_path))

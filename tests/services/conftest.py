@@ -1,0 +1,3 @@
+from tests.client.conftest import bare, rig
+
+__all__ = ["bare", "rig"]
