@@ -1,11 +1,9 @@
 """`job plan` on Steppe and on Nomad, for the same jobs on the same simulated nodes."""
 
 import json
-import socket
 import uuid
 from functools import partial
 
-import msgspec
 import pytest
 
 from tests.support import nomad
@@ -135,23 +133,13 @@ CHANGED = {
 }
 
 
-def register_with_nomad(api, port, nodes):
-    """Over its RPC port: a byte for the protocol, then a header and a body for each call."""
-    with socket.create_connection(("127.0.0.1", port)) as link:
-        link.sendall(b"\x01")
-        for serial, node in enumerate(nodes):
-            call = {"ServiceMethod": "Node.Register", "Seq": serial}, {"Node": node, "Region": "global"}
-            link.sendall(b"".join(map(msgspec.msgpack.encode, call)))
-        until("Nomad's nodes", lambda: len(api("GET", "nodes")) == len(nodes))
-
-
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
     home, nodes = tmp_path_factory.mktemp("plans"), [node_document(n) for n in range(7)]
     (home / "fleet.json").write_text(json.dumps(nodes))
     with nomad.agent(home / "nomad", f"server {{\n{PASSIVE}\n}}") as (address, rpc), Cluster(server=PASSIVE) as ours:
         theirs = partial(nomad.call, address)
-        register_with_nomad(theirs, rpc, nodes)
+        nomad.register_nodes(address, rpc, nodes)
         ours.cli("fleet", f"-servers=127.0.0.1:{ours.server.rpc}", "-register-only", home / "fleet.json")
         yield ours.api, theirs
 

@@ -8,13 +8,10 @@ import subprocess
 import time
 import urllib.request
 
+import msgspec
+
 from tests.support import needs
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tests.support.cluster import free_port, until
 
 
 @functools.cache
@@ -51,6 +48,16 @@ def agent(home, settings="", *, client=False):
     finally:
         process.kill()
         process.wait()
+
+
+def register_nodes(address, rpc_port, nodes):
+    """Over its RPC port: a byte for the protocol, then a header and a body for each call."""
+    with socket.create_connection(("127.0.0.1", rpc_port)) as link:
+        link.sendall(b"\x01")
+        for serial, node in enumerate(nodes):
+            request = {"ServiceMethod": "Node.Register", "Seq": serial}, {"Node": node, "Region": "global"}
+            link.sendall(b"".join(map(msgspec.msgpack.encode, request)))
+        until("Nomad's nodes", lambda: len(call(address, "GET", "nodes")) == len(nodes))
 
 
 def _await_keyring(address, process, log):
