@@ -108,6 +108,11 @@ class Vault(_Server):
     def settings(self):
         return f'vault {{\n enabled = true\n address = "{self.address}"\n}}\n'
 
+    def unseal(self):
+        key = re.search(r"Unseal Key: (\S+)", (self.home / "log").read_text())[1]
+        self.call("PUT", "sys/unseal", {"key": key})
+        until("Vault to be unsealed", self.ready)
+
     def trust(self, cluster_address, policy, **role):
         """Lets the cluster's tasks log in, with a policy of this text."""
         self.call("PUT", "sys/policies/acl/tasks", {"policy": policy})

@@ -13,6 +13,7 @@ from steppe.client.stores.needs import read_file
 from steppe.errors import PermissionDenied, SteppeError, Unavailable
 from steppe.model.job.identity import DEFAULT_IDENTITY, Identity
 from steppe.model.record import SECOND_NS
+from steppe.model.workload import VAULT_IDENTITY
 from steppe.rpc.identities import SIGN, Signed, Signing
 
 RETRY_S = 2.0
@@ -20,7 +21,11 @@ SIGN_TIMEOUT_S = 10.0
 
 
 def exposed_identities(task: TaskContext) -> list[Identity]:
-    return [identity for identity in (task.task.identity, *task.task.identities) if identity.env or identity.file]
+    identities = [task.task.identity, *task.task.identities]
+    usual = task.owner.client.config.vault.default_identity
+    if task.task.vault is not None and usual is not None and all(each.name != VAULT_IDENTITY for each in identities):
+        identities.append(Identity(name=VAULT_IDENTITY, env=usual.env, file=usual.file, ttl_ns=usual.ttl_ns))
+    return [identity for identity in identities if identity.env or identity.file]
 
 
 async def sign(task: TaskContext, name: str) -> Signed:
@@ -74,7 +79,8 @@ class _IdentityHook(ReactingHook):
 
     async def _keep_fresh(self, identity: Identity) -> None:
         while (due_s := self._due_s[identity.name]) != float("inf"):
-            await asyncio.sleep(min(due_s - time.time(), identity.ttl_ns / SECOND_NS / 2))
+            # The bound holds even if the clock was set back.
+            await asyncio.sleep(min(due_s - time.time(), identity.ttl_ns / SECOND_NS / 2 or float("inf")))
             signed = await sign(self.task, _name_of(identity))
             try:
                 self._install(identity, signed)

@@ -1,0 +1,161 @@
+import os
+import subprocess
+import urllib.error
+from pathlib import Path
+
+import pytest
+
+from tests.support import hashicorp, needs
+from tests.support.cluster import ApiError, Cluster, job_text, until
+from tests.templates.rig import await_file, await_message, folder, placed, started, state, template
+
+pytestmark = pytest.mark.slow
+EXAMPLE = needs.ROOT / "examples" / "vault"
+POLICY = 'path "*" {\n capabilities = ["read", "list", "update", "create"]\n}'
+NOOP = 'change_mode = "noop"'
+ONE_TRY = 'reschedule {\n attempts = 0\n unlimited = false\n}\n restart {\n attempts = 0\n mode = "fail"\n}'
+
+
+@pytest.fixture(scope="module")
+def vault(tmp_path_factory):
+    with hashicorp.Vault(tmp_path_factory.mktemp("vault")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def consul(tmp_path_factory):
+    with hashicorp.Consul(tmp_path_factory.mktemp("consul")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def cluster(vault, consul):
+    quick = 'client {\n template {\n consul_retry {\n max_backoff = "1s"\n}\n}\n}'
+    with Cluster(client=True, settings=vault.settings + consul.settings + quick) as running:
+        vault.trust(running.server.address, POLICY, token_period="30m")
+        yield running
+
+
+def add_role(vault, name, **terms):
+    role = {"role_type": "jwt", "bound_audiences": ["vault.io"], "user_claim": "nomad_job_id"}
+    vault.call("POST", f"auth/jwt-nomad/role/{name}", role | {"token_policies": ["tasks"], **terms})
+
+
+def token_of(cluster, alloc):
+    return (folder(cluster, alloc) / "secrets/vault_token").read_text()
+
+
+def look_up(vault, token):
+    try:
+        return vault.call("POST", "auth/token/lookup", {"token": token})["data"]
+    except urllib.error.HTTPError:
+        return None
+
+
+def test_the_example_follows_a_rotating_secret(tmp_path):
+    with hashicorp.Vault(tmp_path) as vault, Cluster(client=True, settings=vault.settings) as cluster:
+        path = os.pathsep.join([str(Path(hashicorp.program("vault")).parent), os.environ["PATH"]])
+        env = {"PATH": path, "HOME": str(tmp_path), "VAULT_ADDR": vault.address, "VAULT_TOKEN": "root"}
+        subprocess.run([EXAMPLE / "set-up-vault.sh"], env=env | {"NOMAD_ADDR": cluster.server.address}, check=True)
+        vault.call("POST", "secret/data/rotating-secret", {"data": {"password": "first", "ttl": "2s"}})
+        alloc = started(cluster, "rotating-secret", (EXAMPLE / "rotating-secret.nomad.hcl").read_text())
+        until("the first password", lambda: "of 5 characters" in cluster.logs(alloc["ID"], "app"))
+        vault.call("POST", "secret/data/rotating-secret", {"data": {"password": "the-second", "ttl": "2s"}})
+        until("the second password", lambda: "of 10 characters" in cluster.logs(alloc["ID"], "app"))
+        assert "the-second" not in cluster.server.log
+
+
+def test_templates_and_secret_blocks_read_and_write(cluster, vault):
+    vault.call("POST", "sys/mounts/transit", {"type": "transit"})
+    vault.call("POST", "sys/mounts/pki", {"type": "pki"})
+    vault.call("POST", "pki/root/generate/internal", {"common_name": "ca", "key_type": "ec", "ttl": "24h"})
+    vault.call("POST", "pki/roles/any", {"allow_any_name": True, "key_type": "ec", "ttl": "1h"})
+    text = '{{ with secret "secret/app" }}{{ .Data.data.v }}{{ end }} {{ secrets "secret/" }} '
+    text += '{{ with secret "transit/hash" "input=YQ==" }}{{ slice .Data.sum 0 6 }}{{ end }} '
+    text += '{{ with pkiCert "pki/issue/any" "common_name=a.test" }}{{ slice .Cert 0 16 }}{{ end }}'
+    blocks = 'vault {}\n secret "s" {\n provider = "vault"\n path = "secret/app"\n config {\n engine = "kv_v2"\n}\n}\n'
+    blocks += 'env {\n V = "${secret.s.v}"\n}\n' + template(text)
+    script = 'echo -n "$V $VAULT_TOKEN" > $NOMAD_TASK_DIR/env; exec sleep 600'
+    alloc = placed(cluster, "reads", job_text("reads", script, task=blocks))
+    await_message(cluster, alloc, "Vault's secret/app, which does not exist")
+    vault.call("POST", "secret/data/app", {"data": {"v": "hunter2"}})
+    await_file(cluster, alloc, "hunter2 [app] ca9781 -----BEGIN CERTI")
+    token = token_of(cluster, alloc)
+    await_file(cluster, alloc, f"hunter2 {token}", "local/env")
+    cluster.stop_job("reads")
+    assert look_up(vault, token) is None
+    assert token not in cluster.server.log
+
+
+def test_a_token_is_renewed_and_replaced_once_revoked(cluster, vault):
+    add_role(vault, "brief", token_period="20s")
+    script = "echo -n $VAULT_TOKEN > $NOMAD_TASK_DIR/out; exec sleep 600"
+    alloc = started(cluster, "renewed", job_text("renewed", script, task='vault {\n role = "brief"\n}'))
+    token = token_of(cluster, alloc)
+    until("a renewal", lambda: look_up(vault, token).get("last_renewal_time"))
+    assert token_of(cluster, alloc) == token and state(cluster, alloc)["Restarts"] == 0
+    vault.call("POST", "auth/token/revoke", {"token": token})
+    until("a new token", lambda: token_of(cluster, alloc) != token)
+    await_file(cluster, alloc, token_of(cluster, alloc))
+    cluster.stop_job("renewed")
+
+
+def test_a_token_outlasts_the_agent(cluster, vault):
+    alloc = started(cluster, "kept", job_text("kept", task="vault {}"))
+    token = token_of(cluster, alloc)
+    cluster.server.restart()
+    until("the new agent to renew it", lambda: look_up(vault, token).get("last_renewal_time"))
+    assert token_of(cluster, alloc) == token and state(cluster, alloc)["Restarts"] == 0
+
+
+def test_a_lease_is_renewed_and_replaced_once_revoked(cluster, vault):
+    vault.call("POST", "sys/mounts/leased", {"type": "kv", "options": {"leased_passthrough": "true"}})
+    vault.call("POST", "leased/item", {"v": "1", "ttl": "20s"})
+    text = '{{ with secret "leased/item" }}{{ .LeaseID }}{{ end }}'
+    alloc = started(cluster, "leased", job_text("leased", task="vault {}\n" + template(text, lines=NOOP)))
+    file = folder(cluster, alloc) / "local/out"
+    lease = file.read_text()
+    until("a renewal", lambda: vault.call("PUT", "sys/leases/lookup", {"lease_id": lease})["data"]["last_renewal"])
+    assert file.read_text() == lease
+    vault.call("PUT", "sys/leases/revoke", {"lease_id": lease})
+    until("a new lease", lambda: file.read_text() not in ("", lease))
+    cluster.stop_job("leased")
+
+
+def test_a_refused_login_fails_the_task_with_vaults_reason(cluster):
+    alloc = placed(cluster, "refused", job_text("refused", group=ONE_TRY, task='vault {\n role = "none"\n}'))
+    assert "could not be found" in await_message(cluster, alloc, "failed to derive vault token")
+
+
+def test_a_vault_block_without_vault_fails_clearly():
+    with Cluster(settings="vault {\n enabled = true\n}") as cluster:
+        cluster.add_client("n1")
+        alloc = placed(cluster, "lost", job_text("lost", group=ONE_TRY, task="vault {}"))
+        await_message(cluster, alloc, "this client has no Vault")
+        cluster.server.configure("")
+        cluster.server.restart()
+        with pytest.raises(ApiError, match="not enabled but used in the job"):
+            cluster.run(job_text("refused", task="vault {}"))
+
+
+def test_an_outage_of_vault_or_consul_blanks_no_file_and_stops_no_task(cluster, vault, consul):
+    vault.call("POST", "secret/data/outage", {"data": {"v": "1", "ttl": "1s"}})
+    consul.call("PUT", "kv/outage", b"a")
+    text = '{{ key "outage" }}{{ with secret "secret/outage" }}{{ .Data.data.v }}{{ end }}'
+    alloc = started(cluster, "outage", job_text("outage", task="vault {}\n" + template(text, lines=NOOP)))
+    consul.call("PUT", "kv/outage", b"b")
+    await_file(cluster, alloc, "b1")
+    consul.kill()
+    vault.call("PUT", "sys/seal")
+    for store in ("Consul's kv/outage", "Vault's secret/outage"):
+        until(f"the loss of {store}", lambda store=store: f"cannot read {store}" in cluster.server.log)
+    await_file(cluster, alloc, "b1")
+    vault.unseal()
+    vault.call("POST", "secret/data/outage", {"data": {"v": "2", "ttl": "1s"}})
+    await_file(cluster, alloc, "b2")
+    consul.start()
+    await_message(cluster, alloc, "the key outage, which is not in Consul")
+    await_file(cluster, alloc, "b2")
+    consul.call("PUT", "kv/outage", b"c")
+    await_file(cluster, alloc, "c2")
+    assert (state(cluster, alloc)["State"], state(cluster, alloc)["Restarts"]) == ("running", 0)
