@@ -1,0 +1,85 @@
+"""A data directory of format 1 stays readable. `v1.jsonl` lists its rows as the code that wrote it saw them.
+
+If one of these fails, users' data would be misread: change the code or add a migration, and leave the folder alone.
+"""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from steppe.state.invariants import violations
+from steppe.state.tables import ALLOCS
+from tests.formats.make import TOKEN
+from tests.formats.rows import BUCKETS, all_rows, load_client, load_server
+from tests.support.cluster import Cluster
+
+STORED = Path(__file__).with_name("v1")
+
+
+@pytest.fixture
+def copy(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "server/data")
+    (folder / "keys/root.key").chmod(0o600)
+    return folder
+
+
+def differences(then, now, place):
+    """A record may have gained fields."""
+    if isinstance(then, dict) and isinstance(now, dict) and then.keys() <= now.keys():
+        for name in then:
+            yield from differences(then[name], now[name], f"{place}.{name}")
+    elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        for position, pair in enumerate(zip(then, now, strict=True)):
+            yield from differences(*pair, f"{place}[{position}]")
+    elif then != now:
+        yield f"{place} was {then!r}, and is {now!r}"
+
+
+def query(path, statement):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        return [value for (value,) in db.execute(statement)]
+
+
+def test_it_has_a_checkpoint_a_log_tail_and_no_unread_bucket(copy):
+    server, client = copy / "server/state.db", copy / "client/state.db"
+    assert query(server, "PRAGMA user_version") == query(client, "PRAGMA user_version") == [1]
+    assert 0 < query(server, "SELECT checkpoint FROM head")[0] < min(query(server, "SELECT last_index FROM log"))
+    assert set(query(client, "SELECT bucket FROM entries")) == set(BUCKETS)
+
+
+async def test_every_field_reads_as_it_was_written(copy):
+    written = defaultdict(list)
+    for table, row in map(json.loads, STORED.with_suffix(".jsonl").read_text().splitlines()):
+        written[table].append(row)
+    assert len(written) >= 30
+    assert list(differences(written, await all_rows(copy), "")) == []
+
+
+async def test_the_invariants_hold_and_the_client_agrees_with_the_server(copy):
+    snapshot, client = await load_server(copy), await load_client(copy)
+    assert list(violations(snapshot)) == []
+    assert {alloc.id: alloc.node_id for alloc in snapshot.rows(ALLOCS)} == dict.fromkeys(
+        client["allocs"], client["node"][""].node_id
+    )
+
+
+def test_a_server_starts_on_it(copy, tmp_path):
+    with Cluster(tmp_path, settings='bind_addr = "127.0.0.1"\nacl {\n enabled = true\n}') as cluster:
+        assert cluster.request("GET", "jobs").status == 403
+        cluster.server.headers["X-Nomad-Token"] = TOKEN
+        jobs = {job["ID"]: job["Type"] for job in cluster.get("jobs?namespace=*") if not job["ParentID"]}
+        batch = dict.fromkeys(("once", "yearly", "on-call"), "batch")
+        assert jobs == {"db": "service", "huge": "service", "everywhere": "system", "sweep": "sysbatch", **batch}
+        assert [variable["Path"] for variable in cluster.get("vars?namespace=*")] == ["kept"]
+        assert cluster.get("var/kept?namespace=shop")["Items"] == {"word": "after"}
+        assert cluster.get("job/db/deployment")["Status"] == "successful"
+        assert "blocked" in [evaluation["Status"] for evaluation in cluster.get("job/huge/evaluations?namespace=shop")]
+        (alloc,), (claim,), (service,) = cluster.allocs("db"), cluster.get("volumes/claims"), cluster.get("service/db")
+        assert (alloc["ClientStatus"], claim["AllocID"], service["AllocID"]) == ("running", alloc["ID"], alloc["ID"])
+        assert cluster.get(f"volume/host/{claim['VolumeID']}")["HostPath"].startswith("/var/lib/steppe/")
+        assert [link["NodeID"] for link in cluster.get("volume/csi/disk")["Attachments"]] == ["gone"]
