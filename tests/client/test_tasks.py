@@ -152,3 +152,9 @@ async def test_a_new_allocation_waits_until_the_memory_that_it_counts_on_is_free
     big = await rig.newest("running")
     await until("the old one's report", lambda: rig.fresh(old).ended)
     assert rig.fresh(old).tasks["t"].finished_ns <= big.tasks["t"].started_ns
+
+
+async def test_a_group_with_only_a_poststop_task_runs_it(rig):
+    alloc = await rig.run(job(task("t", "echo ran", hook("poststop")), kind="batch"), "complete")
+    await rig.printed(alloc, "ran")
+    assert kinds(alloc)[-2:] == ["Started", "Terminated"]

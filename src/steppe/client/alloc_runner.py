@@ -225,7 +225,9 @@ class AllocRunner:
         return task.had_turn or lifecycle.has_turn(task.task, self.group, self.states, up)
 
     def _must_end(self) -> bool:
-        return self.told_to_stop or lifecycle.reason_to_end(self.group, self.states) is not None
+        # A group with no main task has a reason to end from the start. Its poststop tasks still need the setup.
+        begun = self.set_up_ns != 0 or any(task.dead for task in self.tasks.values())
+        return self.told_to_stop or (begun and lifecycle.reason_to_end(self.group, self.states) is not None)
 
     def _skips_poststop(self) -> bool:
         return not self.set_up_ns or self.stored.abandoned or (self._is_disowned() and bool(self.alloc.volumes))
