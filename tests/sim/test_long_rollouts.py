@@ -112,3 +112,12 @@ def test_sysbatch_work_gets_until_the_deadline_of_a_drain(sim, run_s, ends_by_s,
     assert sim.live("work") and sim.node("n1").drain
     sim.wait(20)
     assert not sim.live("work") and not sim.node("n1").drain
+
+
+def test_a_system_version_that_was_never_healthy_anywhere_is_not_stable(sim):
+    sim.add_node("n1")
+    sim.run(job("web", kind="system", sick=1))
+    sim.wait(5)
+    sim.drain("n1")
+    sim.wait(30)
+    assert not sim.deployment("web").active and not sim.job("web").stable

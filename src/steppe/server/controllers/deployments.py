@@ -31,7 +31,8 @@ def _tend(tx: Txn, deployment_id: str) -> int | None:
     if not lagging and not awaiting:
         done = replace(deployment, status=DeploymentStatus.SUCCESSFUL, description="Deployment completed successfully")
         tx.put(DEPLOYMENTS, replace(done, modify_time_ns=tx.now_ns))
-        set_stable(tx, deployment.job.key, deployment.job.version, True)
+        if any(rollout.desired_total for rollout in groups.values()):  # A system job may have lost all its nodes.
+            set_stable(tx, deployment.job.key, deployment.job.version, True)
     elif sick := [name for name, g in lagging.items() if g.unhealthy and not g.progress_deadline_ns]:
         deployments.fail(tx, deployment_id, deployments.UNHEALTHY, sick)
     elif late := [name for name, g in lagging.items() if 0 < g.require_progress_by_ns <= tx.now_ns]:
