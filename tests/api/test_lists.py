@@ -122,6 +122,15 @@ async def test_events_follow_their_topics_and_can_be_read_again_from_an_index(ap
     assert "unknown topic" in (await api.refusal("GET", "event/stream?topic=Weather"))[1]
 
 
+async def test_a_stop_is_a_deregistration_and_a_start_a_registration(api):
+    await api.run(job("web"))
+    async with api.http.get("/v1/event/stream?topic=Job:web") as stream:
+        await api.call("DELETE", "job/web")
+        assert (await read_events(stream, "JobDeregistered"))[-1]["Payload"]["Job"]["Stop"]
+        await api.run(job("web"))
+        assert not (await read_events(stream, "JobRegistered"))[-1]["Payload"]["Job"]["Stop"]
+
+
 async def test_a_reader_that_falls_behind_is_told_and_dropped(api, monkeypatch):
     monkeypatch.setattr(events, "MAX_LAG_COMMITS", 3)
     async with api.http.get("/v1/event/stream") as stream:

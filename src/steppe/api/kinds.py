@@ -26,6 +26,7 @@ from steppe.api.views.tenancy import pool_document
 from steppe.api.views.volumes import csi_volume_document, host_volume_document
 from steppe.model.alloc import Alloc
 from steppe.model.deployment import Deployment
+from steppe.model.job.job import Job
 from steppe.model.node import Node
 from steppe.state.acl import POLICIES, ROLES, TOKENS
 from steppe.state.schema import Table, V
@@ -112,6 +113,11 @@ def written_or_deleted(written: str, deleted: str = "") -> Callable[[Any, Any], 
     return lambda _, new: deleted if new is None else written
 
 
+def _job_event(old: Job | None, new: Job | None) -> str:
+    gone = new is None or (new.stop and old is not None and not old.stop)
+    return "JobDeregistered" if gone else "JobRegistered"
+
+
 def _alloc_event(old: Alloc | None, new: Alloc | None) -> str:
     if new is None:
         return ""
@@ -148,7 +154,7 @@ TOPICS: Final[tuple[Topic[Any], ...]] = (
         JOBS,
         READ_THEIR_JOBS,
         job_document,
-        written_or_deleted("JobRegistered", "JobDeregistered"),
+        _job_event,
         lambda job: (job.id,),
         lambda job: job.namespace,
     ),
