@@ -220,6 +220,20 @@ def test_a_partitioned_node_is_fenced_by_the_controller_and_cleans_up_on_its_ret
     assert not sim.leftovers() and not sim.nodes[home].files.folders
 
 
+def test_a_node_that_returns_during_a_refused_fence_lets_go_by_itself(sim):
+    home, other = start(sim, exit_s=15)
+    sim.backend.faults[DETACH] = Fault(Code.FAILED_PRECONDITION)
+    sim.cut(home)
+    sim.wait(NOTICED_S + 5)
+    assert sim.links()[0].state is State.FENCING
+    sim.cut(home, False)
+    sim.wait(90)
+    assert not sim.backend.disks["v"].staged and sim.links()[0].state is State.DETACHING
+    sim.backend.faults.clear()
+    sim.wait(35)
+    assert sim.places("db") == {0: other} and not sim.leftovers()
+
+
 def test_two_writers_without_a_fence(unfenced):
     home, other = start(unfenced, exit_s=25)
     unfenced.cut(home)

@@ -49,6 +49,7 @@ MOVES: Final = {
     (State.DETACHING, Event.DETACHED): State.FREE,
     (State.NEEDS_FENCE, Event.NODE_BACK): State.STAGING,
     (State.NEEDS_FENCE, Event.FENCE_ALLOWED): State.FENCING,
+    (State.FENCING, Event.NODE_BACK): State.UNSTAGING,
     (State.FENCING, Event.DETACHED): State.FENCED,
     (State.FENCED, Event.UNSTAGED): State.FREE,
 }

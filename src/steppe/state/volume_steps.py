@@ -198,6 +198,9 @@ def _move(view: View, volume: CsiVolume | None, link: Attachment, now_ns: int) -
             if not wanted:
                 return advance(link, Event.UNWANTED)
             return link if link.by_controller else advance(link, Event.ATTACHED)
+        case State.FENCING if link.by_controller and not silent:
+            # A plugin may refuse to detach what a live node has staged. Unstaging unpublishes whatever is left.
+            return advance(replace(link, mounts=(), last_mounts=link.mounts), Event.NODE_BACK)
         case State.DETACHING | State.FENCING:
             return link if link.by_controller else advance(link, Event.DETACHED)
         case State.FENCED:
