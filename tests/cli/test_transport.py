@@ -122,6 +122,12 @@ def test_a_failure_says_what_to_do(reply, message):
     assert message in result.err
 
 
+def test_a_refusal_that_no_token_would_lift_does_not_ask_for_one():
+    with serving({"/v1/jobs": (403, b"Reading secret file prohibited: t/secrets")}) as (env, _):
+        result = steppe("job", "status", env=env)
+    assert "prohibited" in result.err and "NOMAD_TOKEN" not in result.err
+
+
 @pytest.mark.parametrize(
     ("address", "message"),
     [

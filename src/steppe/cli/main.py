@@ -96,7 +96,7 @@ def _describe(error: Exception, name: str, command: Command) -> str:
     if isinstance(error, UsageError):
         return f"{error}\nFor additional help try 'steppe {name} -help'"
     if isinstance(error, ApiError):
-        return f"{failed}: {error}{_advice(error.status)}"
+        return f"{failed}: {error}{_advice(error.status, str(error))}"
     if isinstance(error, Unreachable):
         return f"{failed}: {error}\n{_TLS_ADVICE if 'TLS' in str(error) else _ADDRESS_ADVICE}"
     if isinstance(error, SteppeError):
@@ -109,8 +109,9 @@ def _describe(error: Exception, name: str, command: Command) -> str:
     )
 
 
-def _advice(status: int) -> str:
-    if status in (401, 403):
+def _advice(status: int, cause: str) -> str:
+    # Some refusals, such as that of a secret file, hold for every token.
+    if status == 401 or (status == 403 and any(word in cause for word in ("Permission denied", "token"))):
         return "\nSet NOMAD_TOKEN or -token to a token that allows this; 'steppe acl token self' shows the one in use."
     if status in (429, 502, 503, 504):
         return "\nThis may pass: try again shortly. 'steppe server members' shows the state of the servers."
