@@ -4,8 +4,13 @@ import socket
 
 import pytest
 
+from steppe.client.services.adverts import Advert, Target
+from steppe.client.services.consul_documents import is_current, service_document
+from steppe.client.services.registry import Owner
+from steppe.model.job.service import Check, Service
+from steppe.rpc.services import CheckResult
 from tests.services.parts import PORT, QUICK, Web, check, script_check, service
-from tests.support.cluster import Cluster, job_text, until
+from tests.support.cluster import Cluster, free_port, job_text, until
 from tests.support.hashicorp import Consul
 
 pytestmark = pytest.mark.slow
@@ -69,6 +74,23 @@ def test_services_and_checks_are_kept_in_step(cluster, consul, tmp_path):
     until("the delay", lambda: "delay" in cluster.allocs("shop")[0]["TaskStates"]["t"]["Events"][-1]["Type"].lower())
     assert held["ID"] not in consul.call("GET", "agent/services")
     assert instances(consul, "foreign")
+
+
+@pytest.mark.parametrize("fields", [{}, {"tags": ("a",), "meta": {"b": "c"}, "tagged_addresses": {"wan": "[::1]:80"}}])
+def test_what_consul_holds_counts_as_current_until_it_changes(consul, fields):
+    usual = {"name": "up", "interval_ns": 10**9, "timeout_ns": 10**9}
+    checks = (
+        Check(type="http", path="/", method="POST", body="x", header={"A": ("b",)}, tls_skip_verify=True, **usual),
+        Check(type="grpc", grpc_service="bank.Ledger", grpc_use_tls=True, failures_before_critical=2, **usual),
+    )
+    targets = tuple(Target(each.type, each, "127.0.0.1", free_port()) for each in checks)
+    advert = Advert("plain", Service(name="plain", **fields), "127.0.0.1", 0, targets)
+    wanted = service_document(advert, dict.fromkeys(("http", "grpc"), CheckResult()), "node", Owner("alloc", ""))
+    consul.call("PUT", "agent/service/register", wanted)
+    held = consul.call("GET", "agent/services")["plain"]
+    assert {"_nomad-check-http", "_nomad-check-grpc"} <= consul.call("GET", "agent/checks").keys()
+    assert is_current(held, wanted)
+    assert not is_current(held, wanted | {"Tags": ["other"]})
 
 
 def test_a_refused_service_is_named_and_holds_up_no_other(cluster, consul):

@@ -4,9 +4,10 @@ Consul runs the network checks itself, so that they go on while this agent is aw
 """
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from urllib.parse import quote
 
 from steppe.client.services.adverts import SCRIPT, Advert
@@ -14,7 +15,7 @@ from steppe.client.services.consul_documents import CHECK_PREFIX, Json, is_curre
 from steppe.client.services.registry import Owner, Results
 from steppe.client.stores.consul import Consul
 from steppe.client.waiting import Changes, within
-from steppe.errors import Invalid, PermissionDenied, SteppeError
+from steppe.errors import Invalid, SteppeError, Unavailable
 from steppe.model.service import Health
 from steppe.rpc.services import CheckResult
 
@@ -95,16 +96,26 @@ class ConsulRegistry:
         for service_id, held in services.items():
             owner = owner_of(held, self._node_id)
             if owner is not None and service_id not in wanted and owner not in self._restored:
-                await self._change(f"service/deregister/{quote(service_id, safe='')}")
-        self._forget_all_but([advert for _, advert, _ in wanted.values()])
+                async with self._apart(owner, service_id, f'service "{held.get("Service")}" cannot be removed'):
+                    await self._change(f"service/deregister/{quote(service_id, safe='')}")
+        self._forget_all_but([advert for _, advert, _ in wanted.values()], services)
         for owner, advert, results in wanted.values():
-            try:
+            async with self._apart(owner, advert.id, f'service "{advert.service.name}" is not registered'):
                 await self._register(service_document(advert, results, self._node_id, owner), services.get(advert.id))
                 await self._push_scripts(advert, results)
-            except (Invalid, PermissionDenied) as error:  # One bad service must not hold up the others.
-                if self._refusals.get(advert.id) != str(error):
-                    self._refusals[advert.id] = str(error)
-                    self._on_refusal(owner, f'service "{advert.service.name}" is not registered: {error}')
+
+    @contextlib.asynccontextmanager
+    async def _apart(self, owner: Owner, service_id: str, what: str) -> AsyncIterator[None]:
+        """One bad service must not hold up the others."""
+        try:
+            yield
+        except SteppeError as error:
+            if isinstance(error, Unavailable):  # Consul also gives 500 for some mistakes. In an outage, this raises.
+                await self._list("services")
+            if self._refusals.get(service_id) != str(error):
+                self._refusals[service_id] = str(error)
+                log.warning("%s: %s: %s", owner.alloc_id, what, error)
+                self._on_refusal(owner, f"{what}: {error}")
 
     async def _register(self, wanted: Json, held: Json | None) -> None:
         wanted_checks = {check["CheckID"] for check in wanted["Checks"]}
@@ -123,8 +134,8 @@ class ConsulRegistry:
                 await self._change(f"check/update/{CHECK_PREFIX}{target.id}", update)
                 self._pushed[target.id] = result
 
-    def _forget_all_but(self, adverts: list[Advert]) -> None:
-        kept = {advert.id for advert in adverts} | {target.id for advert in adverts for target in advert.targets}
+    def _forget_all_but(self, adverts: list[Advert], held: Collection[str]) -> None:
+        kept = {*held, *(advert.id for advert in adverts), *(t.id for advert in adverts for t in advert.targets)}
         self._pushed = {key: result for key, result in self._pushed.items() if key in kept}
         self._refusals = {key: text for key, text in self._refusals.items() if key in kept}
 
