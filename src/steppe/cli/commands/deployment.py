@@ -42,7 +42,7 @@ def status(call: Call) -> int:
         _list(call)
         return 0
     found = lookup.deployment(call, call.args[0])
-    call.open_ui(f"jobs/{segment(found['JobID'])}/deployments")
+    call.open_ui(f"jobs/{segment(found['JobID'])}@{segment(found['Namespace'])}/deployments")
     if call.flags.on("monitor"):
         call.out.say(f'{text.now()}: Monitoring deployment "{call.short(found["ID"])}"')
         return monitor.follow_deployment(call, found["ID"], _scope(found))

@@ -65,7 +65,8 @@ def run(call: Call) -> int:
             raise
         raise Conflict(f"{error.text}\nJob not updated") from error
     _show_warnings(call, reply)
-    call.open_ui(f"jobs/{segment(found.job['ID'])}")
+    namespace = found.job.get("Namespace") or call.api.settings.namespace or "default"
+    call.open_ui(f"jobs/{segment(found.job['ID'])}@{segment(namespace)}")
     code = monitor.follow(call, reply, found.scope, "Job registration successful")
     periodic.announce(call, found.job)
     return code
