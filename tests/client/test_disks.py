@@ -8,7 +8,7 @@ from steppe.client.steps.disk import unpack
 from steppe.errors import Invalid
 from steppe.model.node import NodeStatus
 from steppe.server import allocs, nodes
-from tests.client.rig import job, kinds, task
+from tests.client.rig import job, kinds, task, until, wait_for
 
 SCRIPT = (
     "echo $NOMAD_ALLOC_ID | tee -a ../alloc/data/seen >> local/seen; head -c 2000000 /dev/zero >> local/big; "
@@ -36,6 +36,26 @@ async def test_a_sticky_disk_passes_to_the_successor_here_and_then_on_another_no
         assert seen.read_text().split() == [first.id, second.id, third.id]
     assert (local / "big").stat().st_size == 6_000_000
     assert local.stat().st_mode & 0o777 == 0o777
+
+
+@pytest.mark.parametrize("route", ["n1 n1", "n1 n2", "n2 n2", "n2 n3", "n2 n1"])
+async def test_a_sticky_disk_is_not_lost_with_a_successor_that_never_started(rig, route):
+    script = f"trap '' INT; echo $NOMAD_ALLOC_ID >> local/seen; echo up; {wait_for('go')}"
+    disk = "ephemeral_disk {\n sticky = true\n migrate = true\n}"
+    chain = [await rig.run(job(disk, task("t", script, 'kill_timeout = "30s"')))]
+    await rig.printed(chain[0], "up")
+    for name in route.split():
+        if name not in rig.clients:
+            await rig.start_client(name)
+        for other in rig.clients:
+            await rig.store.write(nodes.set_eligibility, rig.node(other).id, other == name)
+        await rig.store.write(allocs.replace_alloc, chain[-1].id)
+        chain.append(await rig.newest(lambda alloc: alloc.id != chain[-1].id and alloc.tasks))
+    first, skipped, last = chain
+    await until("the second to stop", lambda: rig.fresh(skipped).ended)
+    (rig.folder(first) / "t" / "go").touch()
+    await rig.printed(last, "up")
+    assert (rig.folder(last) / "t" / "local" / "seen").read_text().split() == [first.id, last.id]
 
 
 async def test_a_disk_on_a_node_that_is_down_is_given_up_and_the_task_says_so(rig):

@@ -181,6 +181,11 @@ class Alloc(Record, frozen=True, array_like=True):
         return self.status in ENDED
 
     @property
+    def started(self) -> bool:
+        """Its node said that a task of it runs, or ran."""
+        return any(task.started_ns for task in (self.tasks or {}).values())
+
+    @property
     def live(self) -> bool:
         """It is wanted and has not ended, so it holds a role in its slot and counts against its node."""
         return self.desired is Desired.RUN and self.status not in ENDED

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from steppe.errors import NotFound, PermissionDenied
+from steppe.errors import NotFound, PermissionDenied, Unavailable
 from steppe.model.alloc import Alloc, JobRef
 from steppe.model.job.job import Job
 from steppe.model.record import replace
@@ -74,7 +74,24 @@ def _migration_source(view: View, node_id: str, alloc_id: str) -> Alloc:
     previous = view.get(ALLOCS, alloc.previous_id)
     if previous is None:
         raise NotFound("the previous allocation has been garbage collected")
-    node = view.get(NODES, previous.node_id)
-    if node is None or node.silent:
-        raise NotFound(f"node {previous.node_id[:8]}, which holds the previous allocation, is down")
-    return previous
+    source = _holder_of_disk(view, previous)
+    if _is_down(view, source.node_id):
+        raise NotFound(f"node {source.node_id[:8]}, which holds the previous allocation, is down")
+    return source
+
+
+def _holder_of_disk(view: View, previous: Alloc) -> Alloc:
+    """One that never started may have been stopped while its disk was on the way. The node that it left has a copy."""
+    holder = previous
+    while not previous.started and (earlier := view.get(ALLOCS, previous.previous_id)) is not None:
+        if not previous.ended and not _is_down(view, previous.node_id):
+            raise Unavailable(f"allocation {previous.id[:8]} has yet to stop")
+        if earlier.node_id != previous.node_id:
+            holder = earlier
+        previous = earlier
+    return holder
+
+
+def _is_down(view: View, node_id: str) -> bool:
+    node = view.get(NODES, node_id)
+    return node is None or node.silent

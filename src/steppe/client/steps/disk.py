@@ -37,8 +37,7 @@ class EphemeralDisks(Extension):
         alloc = self._client.allocs.get(alloc_id)
         if alloc is None:
             raise NotFound(f"its node no longer has allocation {alloc_id[:8]}")
-        await _await_exit(alloc)
-        alloc = _last_with_data(self._client, alloc)
+        alloc = await _last_with_data(self._client, alloc)
         reading, writing = os.pipe()
         packing = asyncio.create_task(asyncio.to_thread(_pack, alloc.folder.root, _kept_paths(alloc), writing))
         reader = asyncio.StreamReader(CHUNK_BYTES)
@@ -64,10 +63,14 @@ class _DiskHook(AllocHook):
         if owner.set_up_ns:
             return
         previous = owner.client.allocs.get(owner.alloc.previous_id)
-        if previous is not None and (previous.exited or not previous.alloc.live):
-            await _await_exit(previous)
-            self._take_from(_last_with_data(owner.client, previous).folder.root)
-        elif previous is None and owner.group.ephemeral_disk.migrate:
+        if previous is not None:
+            if previous.alloc.live and not previous.exited:
+                return
+            previous = await _last_with_data(owner.client, previous)
+            if _has_data(previous) or not previous.alloc.previous_id:
+                self._take_from(previous.folder.root)
+                return
+        if owner.group.ephemeral_disk.migrate:
             await self._migrate()
 
     def _take_from(self, source: Path) -> None:
@@ -106,11 +109,19 @@ async def _await_exit(alloc: AllocContext) -> None:
         await asyncio.sleep(EXIT_POLL_S)
 
 
-def _last_with_data(client: NodeContext, alloc: AllocContext) -> AllocContext:
-    """One that was stopped before it began never took the data of its own predecessor."""
-    while not alloc.folder.root.exists() and (earlier := client.allocs.get(alloc.alloc.previous_id)) and earlier.exited:
+async def _last_with_data(client: NodeContext, alloc: AllocContext) -> AllocContext:
+    """One that was stopped before it began never took the data of its own predecessor, which may still be exiting."""
+    while True:
+        await _await_exit(alloc)
+        earlier = client.allocs.get(alloc.alloc.previous_id)
+        if _has_data(alloc) or earlier is None or (earlier.alloc.live and not earlier.exited):
+            return alloc
         alloc = earlier
-    return alloc
+
+
+def _has_data(alloc: AllocContext) -> bool:
+    folders = (alloc.folder.root / path for path in _kept_paths(alloc))
+    return bool(alloc.set_up_ns) or any(_is_real_folder(folder) and os.listdir(folder) for folder in folders)
 
 
 def _kept_paths(alloc: AllocContext) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from steppe.model.alloc import Alloc, ClientStatus, JobKey
+from steppe.model.alloc import JobKey
 from steppe.model.job.job import Job, JobStatus
 from steppe.model.node import NodeStatus
 from steppe.model.record import SECOND_NS
@@ -88,7 +88,7 @@ def _collect_job(tx: Txn, key: JobKey, config: ServerConfig, is_old: IsOld) -> N
             job, threshold_ns = None, 0
     gone = {alloc.id for alloc in allocs if alloc.ended and is_old(alloc.modify_time_ns, threshold_ns)}
     if gone and job is not None:
-        gone -= _disks_to_pass_on(tx, job, allocs)
+        gone -= _disks_to_pass_on(tx, job)
     tx.delete(ALLOCS, *sorted(gone))
     named = {name for alloc in allocs if alloc.id not in gone for name in (alloc.eval_id, alloc.deployment_id)}
     evals = [e for e in tx.find(EVALS_BY_JOB, key) if not e.open and is_old(e.modify_time_ns, threshold_ns)]
@@ -101,16 +101,18 @@ def _collect_job(tx: Txn, key: JobKey, config: ServerConfig, is_old: IsOld) -> N
     prune_versions(tx, key, config.job_tracked_versions)
 
 
-def _disks_to_pass_on(view: View, job: Job, allocs: list[Alloc]) -> set[str]:
+def _disks_to_pass_on(view: View, job: Job) -> set[str]:
     """A client erases the folder of an allocation that is collected, so a sticky disk keeps its allocation."""
     sticky = {group.name for group in job.task_groups if group.ephemeral_disk.sticky or group.ephemeral_disk.migrate}
     if not sticky:
         return set()
     slots = [slot for slot in view.find(SLOTS_BY_JOB, job.key) if slot.group in sticky]
-    starting = [
-        alloc for alloc in allocs if alloc.group in sticky and alloc.live and alloc.status is not ClientStatus.RUNNING
-    ]
-    return {slot.ending.alloc_id for slot in slots if slot.ending} | {alloc.previous_id for alloc in starting}
+    kept = set()
+    for alloc_id in (slot.ending.alloc_id if slot.ending else slot.current for slot in slots):
+        while (alloc := view.get(ALLOCS, alloc_id)) is not None:
+            kept.add(alloc.id)
+            alloc_id = "" if alloc.started else alloc.previous_id
+    return kept
 
 
 def _is_over(view: View, job: Job) -> bool:
