@@ -12,7 +12,7 @@ from steppe.api.host import Host
 from steppe.api.table import load_routes
 from steppe.journal.memory import MemoryJournal
 from steppe.model.node import Address, DriverInfo, Node, NodeResources
-from steppe.model.record import HOUR_NS
+from steppe.model.record import HOUR_NS, replace
 from steppe.server.nodes import register_node
 from steppe.server.server import Server
 from steppe.specs.agent_config import AgentConfig, ServerConfig
@@ -74,6 +74,7 @@ async def serve_in_process(**settings):
     """It has one node, on which nothing ever starts."""
     config = AgentConfig(name="inside", server=ServerConfig(enabled=True, heartbeat_grace_ns=HOUR_NS), **settings)
     server = Server(config, MemoryJournal(), check=check_transaction)
+    server.member = replace(server.member, address="127.0.0.1:1")
     await server.open()
     host = Host(config, server, events=EventLog(100), routes=load_routes(), rpc_address="127.0.0.1:1")
     if config.acl.enabled:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 RECHECK_S: Final = 1
 ASK_TIMEOUT_S: Final = 5
 MAX_SECRET_CHARS: Final = 8192
+SUBPROTOCOL: Final = "steppe"
+_TOKEN_PREFIX: Final = "steppe.token."
 _REMEMBERED: Final = 1024
 
 
@@ -31,10 +33,22 @@ def secret_of(request: web.Request) -> str:
     secret = request.headers.get("X-Nomad-Token", "").strip()
     if not secret:
         scheme, _, rest = request.headers.get("Authorization", "").partition(" ")
-        secret = rest.strip() if scheme.lower() == "bearer" else ""
-    if not secret.isascii() or len(secret) > MAX_SECRET_CHARS:
+        secret = rest.strip() if scheme.lower() == "bearer" else _from_subprotocols(request)
+    if not (secret.isascii() and secret.isprintable()) or len(secret) > MAX_SECRET_CHARS:
         raise PermissionDenied("Permission denied")
     return secret
+
+
+def _from_subprotocols(request: web.Request) -> str:
+    """A page can set no other header of a websocket. It offers `steppe, steppe.token.HEX`, and gets `steppe`."""
+    offered = [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",")]
+    tokens = [name.removeprefix(_TOKEN_PREFIX) for name in offered if name.startswith(_TOKEN_PREFIX)]
+    if not tokens:
+        return ""
+    if SUBPROTOCOL in offered:  # Or else aiohttp would log all that was offered.
+        with contextlib.suppress(ValueError):
+            return bytes.fromhex(tokens[0]).decode()
+    raise PermissionDenied("Permission denied")
 
 
 class Bearer:

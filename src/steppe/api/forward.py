@@ -13,6 +13,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from steppe.api.app import error_reply, read_body
+from steppe.api.authorisers import SUBPROTOCOL, secret_of
 from steppe.api.browsers import check_host
 from steppe.api.host import Host
 from steppe.api.permissions import EXPECTS_ACLS
@@ -71,6 +72,8 @@ class Forwarder:
 
     def _headers(self, request: web.Request) -> CIMultiDict[str]:
         headers = _passed_on(request.headers)
+        if "Sec-WebSocket-Protocol" in request.headers:
+            headers["X-Nomad-Token"] = secret_of(request)
         headers["X-Forwarded-For"] = request.remote or ""
         if self._host.config.acl.enabled:
             headers[EXPECTS_ACLS] = "true"
@@ -96,7 +99,7 @@ class Forwarder:
 
     async def _relay_socket(self, request: web.Request) -> web.StreamResponse:
         async with self._session.ws_connect(self._url(request), headers=self._headers(request)) as far:
-            near = web.WebSocketResponse()
+            near = web.WebSocketResponse(protocols=(SUBPROTOCOL,))
             await near.prepare(request)
             async with asyncio.TaskGroup() as pumps:
                 pumps.create_task(_pump(near, far))

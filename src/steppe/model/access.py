@@ -63,8 +63,6 @@ class Access(Record, frozen=True):
         return any(_enough(held, any_of) for held in self.rules.get(scope, {}).values())
 
     def _on_variable(self, namespace: str, path: str) -> frozenset[str]:
-        if DENY in _closest(self.rules.get(Scope.NAMESPACE, {}), namespace):
-            return _NOTHING
         held = _closest(self.rules.get(Scope.VARIABLES, {}), variable_pattern(namespace, path))
         owns = self.workload is not None and self.workload.owns_variable(namespace, path)
         return held | _OF_OWN_VARIABLES if owns else held

@@ -67,8 +67,6 @@ class TlsConfig(Record, frozen=True):
 class AclConfig(Record, frozen=True):
     enabled: bool = False
     token_ttl_ns: int = 30 * SECOND_NS
-    policy_ttl_ns: int = 30 * SECOND_NS
-    role_ttl_ns: int = 30 * SECOND_NS
     token_min_expiration_ttl_ns: int = MINUTE_NS
     token_max_expiration_ttl_ns: int = 24 * HOUR_NS
 
@@ -127,9 +125,7 @@ class ConsulConfig(Record, frozen=True):
     server_service_name: str = "nomad"
     tags: tuple[str, ...] = ()
     service_auth_method: str = "nomad-workloads"
-    task_auth_method: str = "nomad-workloads"
     service_identity: IdentityDefaults | None = None
-    task_identity: IdentityDefaults | None = None
 
 
 class VaultConfig(Record, frozen=True):

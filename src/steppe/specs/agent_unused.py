@@ -24,6 +24,7 @@ _BY_REASON = {
     "metrics are taken at each request": "telemetry.collection_interval",
     "a server that schedules takes jobs of every type": "server.enabled_schedulers",
     "a search looks at every object": "server.search.limit_query",
+    "a change to a policy or a role counts at once": "acl.policy_ttl acl.role_ttl",
     "there are no profiling routes": "enable_debug",
     "the root key is kept in server.root_key_file": "keyring",
     "it tunes a protocol that Steppe does not speak": """
@@ -55,6 +56,7 @@ _BY_REASON = {
     "templates read fresh data, and wait out any outage": """
         client.template.max_stale client.template.block_query_wait client.template.*_retry.attempts
     """,
+    "templates read Consul with consul.token": "consul.task_auth_method consul.task_identity",
     "drivers are built in, and take no command line": "plugin.args plugin_dir",
 }
 

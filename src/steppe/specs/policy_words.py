@@ -66,7 +66,8 @@ BLOCKS: Final = {
         {"read": "read license-read keyring-read", "write": f"read write {_OPERATOR}", DENY: DENY},
         f"{DENY} {_OPERATOR}",
     ),
-    "plugin": Words(Scope.PLUGIN, {"list": "list", "read": "list read", "write": "list read", DENY: DENY}),
+    # As in Nomad, writing is a level that no route asks for, and it does not take in reading.
+    "plugin": Words(Scope.PLUGIN, {"list": "list", "read": "list read", "write": "write", DENY: DENY}),
     "quota": Words(None, _READ_OR_WRITE),
     "sentinel": Words(None, _READ_OR_WRITE, f"{DENY} sentinel-read sentinel-submit sentinel-delete"),
 }

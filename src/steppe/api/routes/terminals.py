@@ -8,6 +8,7 @@ from typing import Annotated, Any, Final
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from steppe.api.authorisers import SUBPROTOCOL
 from steppe.api.bodies import Body, decode_body
 from steppe.api.call import Call, encode_json
 from steppe.api.lookups import asked_alloc
@@ -72,7 +73,7 @@ async def _serve(call: Call, alloc: Alloc, request: Exec) -> web.StreamResponse:
     # A task with no isolation gives the whole machine away.
     needs = (RUN_INSIDE, RUN_ON_NODE) if any(task.driver == "raw_exec" for task in tasks) else (RUN_INSIDE,)
     _check(call, alloc, needs)
-    socket = web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES)
+    socket = web.WebSocketResponse(protocols=(SUBPROTOCOL,), max_msg_size=MAX_FRAME_BYTES)
     if not socket.can_prepare(call.request):
         raise Invalid("this route takes a websocket")
     with call.server.clients.stream(alloc.node_id, EXEC, request) as session:
