@@ -4,8 +4,9 @@ import socket
 
 import jwt
 
+from tests.support import needs
 from tests.support.cluster import Cluster, job_text, until
-from tests.templates.rig import await_message, folder, put, started, state
+from tests.templates.rig import await_file, await_message, folder, put, started, state, template
 
 
 def claims_of(cluster, token, audience):
@@ -83,3 +84,16 @@ def test_the_task_api_takes_only_the_token_of_a_live_allocation(cluster):
     assert "running tasks may hold identities" in cluster.request("DELETE", f"operator/keyring/key/{key_id}").text
     cluster.stop_job("first")
     assert "has ended" in ask(secrets, "/v1/jobs", token)[1]
+
+
+def test_an_isolated_task_reads_its_token_and_private_files_as_its_own_user(cluster):
+    needs.root()
+    needs.program("runc", "runc")
+    blocks = "identity {\n file = true\n}\n" + template('{{ env "NOMAD_TASK_DIR" }}', "secrets/a", 'perms = "600"')
+    blocks += template("shared", "${NOMAD_ALLOC_DIR}/b")
+    script = "cd /secrets; [ -w api.sock ] && echo $(id -un) $(cat a /alloc/b) $(head -c 2 nomad_token) > /local/out"
+    alloc = started(
+        cluster, "boxed", job_text("boxed", f"{script}; sleep 600", task=blocks).replace("raw_exec", "exec")
+    )
+    await_file(cluster, alloc, "nobody /localshared ey\n")
+    cluster.stop_job("boxed")

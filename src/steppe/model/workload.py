@@ -6,7 +6,6 @@ from steppe.model.record import Record
 
 JOB_VARIABLES: Final = "nomad/jobs"
 VAULT_IDENTITY: Final = "vault_default"
-CONSUL_IDENTITY: Final = "consul_default"
 
 
 class Workload(Record, frozen=True):
@@ -17,7 +16,6 @@ class Workload(Record, frozen=True):
     group: str
     task: str = ""
     alloc_id: str = ""
-    service: str = ""
 
     def owns_variable(self, namespace: str, path: str) -> bool:
         """Whether it may read and list the variable with no policy."""

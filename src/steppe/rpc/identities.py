@@ -5,12 +5,11 @@ from steppe.rpc.methods import NOTHING, Method
 
 
 class Signing(Record, frozen=True):
-    """Names an identity of a task, or with `service`, that service's. The server takes its terms from the job."""
+    """Names an identity of a task. The server takes its terms from the job."""
 
     alloc_id: str
     task: str = ""
     identity: str = "default"
-    service: str = ""
 
 
 class Signed(Record, frozen=True):

@@ -15,7 +15,7 @@ from steppe.model.job.identity import DEFAULT_IDENTITY, Identity
 from steppe.model.job.job import Job
 from steppe.model.job.task import Task
 from steppe.model.record import HOUR_NS, SECOND_NS, Record, replace
-from steppe.model.workload import CONSUL_IDENTITY, VAULT_IDENTITY, Workload, looks_like_jwt
+from steppe.model.workload import VAULT_IDENTITY, Workload, looks_like_jwt
 from steppe.rpc.identities import CHECK_TOKEN, SIGN, Signed, Signing
 from steppe.server.keyring import cipher
 from steppe.specs.agent_config import AgentConfig, IdentityDefaults
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 ALGORITHM: Final = "RS256"
 MAX_REMEMBERED: Final = 10_000
 _FOR_VAULT: Final = IdentityDefaults(aud=("vault.io",), ttl_ns=HOUR_NS)
-_FOR_CONSUL: Final = IdentityDefaults(aud=("consul.io",), ttl_ns=HOUR_NS)
 _REFERENCE: Final = re.compile(r"\$\{([a-z_.]+)\}")
 
 
@@ -40,7 +39,6 @@ class _Proof(Record, frozen=True):
     key_id: str
     alloc_id: str
     task: str
-    service: str
     expires_ns: int
 
 
@@ -71,7 +69,7 @@ class Identities:
         job = job_of(view, alloc.job)
         task, identity = _asked_identity(server.config, job, alloc.group, request)
         expires_s = now_s + -(-identity.ttl_ns // SECOND_NS) if identity.ttl_ns else 0
-        subject = (job.region, job.namespace, job.parent_id or job.id, alloc.group, request.service or request.task)
+        subject = (job.region, job.namespace, job.parent_id or job.id, alloc.group, request.task)
         facts = _facts(view, alloc, job, task)
         claims: dict[str, Any] = {
             "aud": identity.audience[0] if len(identity.audience) == 1 else identity.audience,
@@ -84,8 +82,7 @@ class Identities:
             "nomad_namespace": job.namespace,
             "nomad_job_id": job.parent_id or job.id,
             "nomad_allocation_id": alloc.id,
-            "nomad_task": "" if request.service else request.task,
-            "nomad_service": request.service,
+            "nomad_task": request.task,
             "extra_claims": {
                 name: _REFERENCE.sub(lambda match: facts.get(match[1], match[0]), text)
                 for name, text in identity.extra_claims.items()
@@ -108,7 +105,7 @@ class Identities:
         if (alloc := view.get(ALLOCS, proof.alloc_id)) is None or alloc.ended:
             raise PermissionDenied("Permission denied: the allocation of this workload identity has ended")
         job = job_of(view, alloc.job)
-        return Workload(job.namespace, job.parent_id or job.id, alloc.group, proof.task, alloc.id, proof.service)
+        return Workload(job.namespace, job.parent_id or job.id, alloc.group, proof.task, alloc.id)
 
     async def _check(self, _node_id: str, token: str) -> None:
         (self.verify if looks_like_jwt(token) else self.check_other_token)(token)
@@ -137,27 +134,19 @@ def _prove(view: View, token: str) -> _Proof:
     # Whoever was shown a token that is meant for them must not be able to use it here.
     if named.isdisjoint(DEFAULT_IDENTITY.audience) and not claims["sub"].endswith(f":{DEFAULT_IDENTITY.name}"):
         raise PermissionDenied("Permission denied: the workload identity is meant for another audience")
-    task, service = claims.get("nomad_task", ""), claims.get("nomad_service", "")
-    return _Proof(key.id, claims["nomad_allocation_id"], task, service, claims.get("exp", 0) * SECOND_NS)
+    return _Proof(key.id, claims["nomad_allocation_id"], claims["nomad_task"], claims.get("exp", 0) * SECOND_NS)
 
 
-def _asked_identity(config: AgentConfig, job: Job, group_name: str, request: Signing) -> tuple[Task | None, Identity]:
+def _asked_identity(config: AgentConfig, job: Job, group_name: str, request: Signing) -> tuple[Task, Identity]:
     group = job.group(group_name)
     task = group.task(request.task) if group is not None else None
-    if request.service and group is not None:
-        for service in group.all_services():
-            if service.name == request.service:
-                name = f"consul-service_{service.name}"
-                given = service.identity or _from_defaults(name, config.consul.service_identity or _FOR_CONSUL)
-                return task, replace(given, name=given.name or name)
-    elif task is not None and (identity := _task_identities(config, task).get(request.identity)) is not None:
-        return task, identity
-    raise NotFound(f"the job has no identity {request.identity!r} for {request.service or request.task!r}")
+    if task is None or (identity := _task_identities(config, task).get(request.identity)) is None:
+        raise NotFound(f"the job has no identity {request.identity!r} for the task {request.task!r}")
+    return task, identity
 
 
 def _task_identities(config: AgentConfig, task: Task) -> dict[str, Identity]:
-    known = {CONSUL_IDENTITY: _from_defaults(CONSUL_IDENTITY, config.consul.task_identity or _FOR_CONSUL)}
-    known |= {identity.name: identity for identity in task.identities}
+    known = {identity.name: identity for identity in task.identities}
     known[DEFAULT_IDENTITY.name] = replace(task.identity, name=DEFAULT_IDENTITY.name)
     if task.vault is not None or VAULT_IDENTITY in known:
         defaults = config.vault.default_identity or _FOR_VAULT
@@ -171,9 +160,9 @@ def _from_defaults(name: str, defaults: IdentityDefaults) -> Identity:
     return Identity(name=name, audience=defaults.aud, ttl_ns=defaults.ttl_ns, extra_claims=defaults.extra_claims)
 
 
-def _facts(view: View, alloc: Alloc, job: Job, task: Task | None) -> dict[str, str]:
+def _facts(view: View, alloc: Alloc, job: Job, task: Task) -> dict[str, str]:
     """What `${...}` stands for in an extra claim."""
-    node, vault = view.get(NODES, alloc.node_id), task.vault if task is not None else None
+    node, vault = view.get(NODES, alloc.node_id), task.vault
     return {
         "job.region": job.region,
         "job.namespace": job.namespace,
@@ -181,7 +170,7 @@ def _facts(view: View, alloc: Alloc, job: Job, task: Task | None) -> dict[str, s
         "job.node_pool": job.node_pool,
         "group.name": alloc.group,
         "alloc.id": alloc.id,
-        "task.name": task.name if task is not None else "",
+        "task.name": task.name,
         "node.id": alloc.node_id,
         "node.datacenter": node.datacenter if node is not None else "",
         "node.pool": node.node_pool if node is not None else "",

@@ -80,7 +80,7 @@ def _bracket_chained_calls(source: str, delimiters: tuple[str, str], functions: 
     left, right = delimiters
     skipped = r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|`[^`]*`?|/\*.*?(?:\*/|\Z)|[$.]\w*"""
     token = re.compile(rf"(?P<end>{re.escape(right)})|{skipped}|(?P<name>\w+)(?=\.[^\W\d])|\w+", re.DOTALL)
-    pieces, done, position = [], 0, 0
+    pieces, done, position = list[str](), 0, 0
     while len(source) <= MAX_SOURCE_CHARS and (position := source.find(left, position)) >= 0:
         position += len(left)
         for found in token.finditer(source, position):
