@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SEEDS ?= 10000
+FAULTS ?= 200
 
 .PHONY: install demo test test-slow lint bench simulate chaos clean
 
@@ -33,6 +34,9 @@ bench: install
 
 simulate: install
 	$(BIN)/python -m tests.sim.run 0 $(SEEDS)
+
+chaos: install
+	$(BIN)/python -m tests.chaos.run $(FAULTS) $(SEED)
 
 clean:
 	rm -rf $(VENV) .tools dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

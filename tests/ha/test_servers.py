@@ -2,9 +2,9 @@
 
 import json
 import signal
-import sys
+import ssl
+import subprocess
 import threading
-import time
 
 import pytest
 
@@ -12,7 +12,7 @@ from steppe.errors import PermissionDenied
 from steppe.rpc import transport
 from steppe.rpc.methods import Router
 from steppe.rpc.servers import FORWARD, GIVE_UP, JOIN, WORK, Surrender
-from tests.support.cluster import job_text, until
+from tests.support.cluster import STEPPE, job_text, until
 from tests.support.etcd import EtcdCluster, Servers
 
 pytestmark = pytest.mark.slow
@@ -96,6 +96,29 @@ async def test_calls_between_servers_need_the_secret(cluster):
         peer.close()
 
 
+async def test_under_tls_the_secret_is_not_enough_without_a_servers_certificate(etcd, tmp_path):
+    for words in ("ca create", "cert create -server", "cert create -client"):
+        subprocess.run([*STEPPE, "tls", *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    settings = f"""tls {{
+      rpc       = true
+      ca_file   = "{tmp_path}/nomad-agent-ca.pem"
+      cert_file = "{tmp_path}/global-server-nomad.pem"
+      key_file  = "{tmp_path}/global-server-nomad-key.pem"
+      verify_server_hostname = true
+    }}"""
+    with Servers(etcd, 2, settings=settings) as cluster:
+        put(cluster.followers()[0], "forwarded", "yes")
+        journal = etcd.journal(f"/{cluster.home.name}")
+        await journal.open(1)
+        await journal.close()
+        tls = ssl.create_default_context(cafile=tmp_path / "nomad-agent-ca.pem")
+        tls.load_cert_chain(tmp_path / "global-client-nomad.pem", tmp_path / "global-client-nomad-key.pem")
+        peer = await transport.dial(f"127.0.0.1:{cluster.leader().rpc}", Router(), tls)
+        with pytest.raises(PermissionDenied, match="the certificate is for"):
+            await peer.call(JOIN, journal.secret)
+        peer.close()
+
+
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, "failed"), (signal.SIGTERM, "left")])
 def test_another_server_takes_over_and_the_old_one_returns(cluster, how, status):
     old, others = cluster.leader(), cluster.followers()
@@ -142,9 +165,7 @@ def test_without_a_quorum_writes_fail_with_the_cause_and_all_recovers(tmp_path):
             until("ill health", lambda agent=agent: "quorum" in agent.request("GET", "agent/health").text)
         for agent in cluster.servers:
             until("no leader", lambda agent=agent: agent.get("status/leader") == "")
-            started_s = time.monotonic()
             reply = agent.request("PUT", "var/x", {"Items": {"v": "2"}})
-            print(f"refused in {time.monotonic() - started_s:.3f} s: {reply.text}", file=sys.stderr)
             assert reply.status == 503 and "quorum" in reply.text
             assert agent.request("GET", "var/x").status == 503
             stale = agent.request("GET", "var/x?stale")

@@ -12,12 +12,13 @@ def transaction_at(base: View, index: int) -> Txn:
 
 
 def leap(base: View, goal: View, index: int, *, restamp: bool = False) -> Txn:
-    """With `restamp`, the rows that change get `index` as their ModifyIndex, and so are news to every watcher."""
+    """With `restamp`, every row gets `index` as its ModifyIndex, and so is news to every watcher."""
     tx = transaction_at(base, index)
     for table in TABLES.values():
-        rows = [row for row in goal.rows(table) if base.get(table, table.key(row)) != row]
         if restamp:
-            rows = [replace(row, modify_index=index) for row in rows]
+            rows = [replace(row, modify_index=index) for row in goal.rows(table)]
+        else:
+            rows = [row for row in goal.rows(table) if base.get(table, table.key(row)) != row]
         gone = [key for key in map(table.key, base.rows(table)) if goal.get(table, key) is None]
         tx.replay(table, rows, gone)
     return tx

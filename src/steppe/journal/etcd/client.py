@@ -76,6 +76,9 @@ class Etcd:
                 causes[connection.endpoint] = _cause(error)
                 timeout_s += attempt_s if isinstance(error, TimeoutError) else 0
                 self._drop(connection)
+            finally:
+                if connection is not self._connection:  # Another call gave it up while this one was still dialling.
+                    connection.channel.close()
             attempts += 1
             await asyncio.sleep(RETRY_S)
         listed = "; ".join(f"{endpoint}: {cause}" for endpoint, cause in sorted(causes.items()))
@@ -108,6 +111,8 @@ class Etcd:
                 await self._log_in(connection)
                 async with method.open(metadata=connection.metadata) as stream:
                     await stream.send_message(wire.Watch(create=wanted))
+                    if connection is not self._connection:
+                        connection.channel.close()
                     async for batch in stream:
                         if batch.canceled:
                             cause = batch.cancel_reason or "its history was compacted"

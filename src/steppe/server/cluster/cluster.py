@@ -95,7 +95,7 @@ class Cluster:
     async def _take_turns(self, rule: Callable[[], Coroutine[Any, Any, None]]) -> None:
         me = self._server.member
         while True:
-            await first_of(self.election.win(me), follow_log(self._store, self._journal), self.link.run(me.address))
+            await first_of(self.election.win(me), follow_log(self._store, self._journal), self.link.run(me))
             try:
                 await first_of(self._lead(rule), self.election.lost())
                 log.warning("no longer the leader")

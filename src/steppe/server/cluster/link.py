@@ -5,12 +5,13 @@ import contextlib
 import logging
 
 from steppe.errors import SteppeError, Unavailable
+from steppe.journal.base import Member
 from steppe.journal.etcd.election import Leader
 from steppe.journal.etcd.journal import EtcdJournal
 from steppe.rpc import transport, tunnel
 from steppe.rpc.methods import Router
 from steppe.rpc.peer import Peer
-from steppe.rpc.servers import FORWARD, JOIN
+from steppe.rpc.servers import FORWARD, JOIN, LIST_SERVERS
 from steppe.rpc.tls import Certificates
 from steppe.server.cluster.work import work_for
 from steppe.server.store import Store
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 RETRY_S = 0.05
 MAX_RETRY_S = 1.0
 JOIN_WITHIN_S = 5.0
+PING_S, ANSWER_WITHIN_S = 1.0, 10.0
 
 
 class LeaderLink:
@@ -34,10 +36,13 @@ class LeaderLink:
     def connected(self) -> bool:
         return self._peer is not None and self._peer.error is None
 
-    async def run(self, own_address: str) -> None:
+    async def run(self, me: Member) -> None:
         while True:
             leader = self._election.leader
-            if leader is None or leader.member.address == own_address:
+            if leader is None or leader.member.is_same(me):
+                await self._replaced(leader)
+            elif leader.member.address == me.address:
+                self.trouble = f"the leader {leader.member.name} advertises {me.address} too; set `bind_addr` on both"
                 await self._replaced(leader)
             else:
                 await first_of(self._stay_with(leader), self._replaced(leader))
@@ -62,7 +67,7 @@ class LeaderLink:
                     await peer.call(JOIN, self._journal.secret, JOIN_WITHIN_S)
                     reached, retry_s, self._peer, self.trouble = True, RETRY_S, peer, ""
                     log.info("following %s at %s", leader.member.name, leader.member.address)
-                    await first_of(peer.closed(), *([self._work(peer)] if self._schedules else []))
+                    await first_of(peer.closed(), _ping(peer), *([self._work(peer)] if self._schedules else []))
             except SteppeError as error:
                 trouble = f"the leader {leader.member.name} is out of reach: {error}"
                 if MAX_RETRY_S <= retry_s < 2 * MAX_RETRY_S:
@@ -85,3 +90,10 @@ class LeaderLink:
             with contextlib.suppress(Unavailable):
                 await work_for(peer, self._store)
             await asyncio.sleep(MAX_RETRY_S)
+
+
+async def _ping(leader: Peer) -> None:
+    """A leader that etcd still hears may be cut off from this server, whose requests would then wait for ever."""
+    while True:
+        await asyncio.sleep(PING_S)
+        await leader.call(LIST_SERVERS, None, ANSWER_WITHIN_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from typing import IO, TYPE_CHECKING
 
@@ -30,5 +31,6 @@ async def restore(server: Server, file: IO[bytes]) -> int:
     index = await server.store.replace_all(saved, max(saved.index, server.sources.now_ns() // NS_PER_INDEX))
     log.warning("restored the snapshot of index %d; the index is now %d", saved.index, index)
     server.clients.ask_to_register_again()
-    await asyncio.wait([asyncio.ensure_future(server.ready())], timeout=READY_WITHIN_S)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(server.ready(), READY_WITHIN_S)
     return index
