@@ -1,6 +1,7 @@
 """`steppe import nomad`. In the quick tier a second Steppe stands in for Nomad, whose API it speaks."""
 
 import contextlib
+import functools
 import http.server
 import json
 import threading
@@ -10,7 +11,8 @@ import urllib.request
 import pytest
 
 from tests.support import nomad
-from tests.support.cluster import Cluster, job_text, until
+from tests.support.cluster import Cluster, end_processes_under, job_text, unmount_under, until
+from tests.volumes import rig
 
 STICKY = """volume "data" {
   type            = "host"
@@ -199,18 +201,28 @@ def twenty_jobs():
     text = json.dumps('{{ with nomadVar "nomad/jobs/reader" }}{{ .word }}{{ end }}')
     secret = f'template {{\n data = {text}\n destination = "local/word"\n}}'
     yield job_text("db", group=STICKY)
-    yield job_text("reader", "cat local/word; exec sleep 600", task=secret)
     yield job_text("web", group=SERVICE, task=SIGNALLED, count=2)
-    yield job_text("everywhere", kind="system")
-    yield job_text("crunch", kind="batch")
+    # These fit only Steppe's node, which spares the machine Nomad's two processes for each task.
+    new = 'constraint {\n attribute = "${meta.generation}"\n value = "new"\n}\n'
+    yield job_text("reader", "cat local/word; exec sleep 600", job=new, task=secret)
+    yield job_text("everywhere", kind="system", job=new)
+    yield job_text("crunch", kind="batch", job=new)
     for number in range(15):
-        yield job_text(f"app-{number}", job='namespace = "shop"' if number % 2 else "", task=SIGNALLED)
+        yield job_text(f"app-{number}", job=new + ('namespace = "shop"' if number % 2 else ""), task=SIGNALLED)
+
+
+@pytest.fixture
+def nomad_home(tmp_path):
+    """Nomad leaves its tasks' folders mounted."""
+    yield tmp_path
+    end_processes_under(tmp_path)
+    unmount_under(tmp_path)
 
 
 @pytest.mark.nomad
-def test_twenty_jobs_from_real_nomad_run_once_started(tmp_path):
+def test_twenty_jobs_from_real_nomad_run_once_started(nomad_home):
     with (
-        nomad.agent(tmp_path / "nomad", NOMAD_SETTINGS, client=True) as (real, _),
+        nomad.agent(nomad_home, NOMAD_SETTINGS, client=True) as (real, _),
         watched(real) as (address, seen),
         Cluster(settings="acl {\n enabled = true\n}") as target,
     ):
@@ -227,7 +239,7 @@ def test_twenty_jobs_from_real_nomad_run_once_started(tmp_path):
         def busy():
             return [a for a in call("GET", "allocations?namespace=*") if a["ClientStatus"] in ("pending", "running")]
 
-        target.add_client("n1")
+        target.add_client("n1", client='meta {\n generation = "new"\n}')
         node = until("Nomad's node", lambda: [n for n in call("GET", "nodes") if n["Status"] == "ready"])[0]
         put("node/pools", {"Name": "big", "Meta": {"a": "b"}})
         put("namespace", {"Name": "shop", "Description": "The shop"})
@@ -239,7 +251,7 @@ def test_twenty_jobs_from_real_nomad_run_once_started(tmp_path):
         try:
             for jobspec in twenty_jobs():
                 submit(put, jobspec)
-            until("the jobs to run on Nomad", lambda: [a["ClientStatus"] for a in busy()] == ["running"] * 21)
+            until("the jobs to run on Nomad", lambda: [a["ClientStatus"] for a in busy()] == ["running"] * 3)
             assert "${attr.os.signals}" in json.dumps(call("GET", "job/web"))
             assert (
                 "-from-token"
@@ -269,3 +281,20 @@ def test_twenty_jobs_from_real_nomad_run_once_started(tmp_path):
         assert until("the variable", lambda: target.logs(running["reader"][0]["ID"])) == "sesame"
         (claim,) = target.get("volumes/claims")
         assert target.get(f"volume/host/{claim['VolumeID']}")["HostPath"] == path
+
+
+@pytest.mark.nomad
+def test_a_csi_volume_from_real_nomad_keeps_its_disk():
+    rig.need_loop_devices()
+    with rig.nomad_with_plugin() as (real, _), Cluster(client=True) as target:
+        api = functools.partial(nomad.call, real)
+        made = rig.create(api, "plain", Secrets={"key": "hunter2"})
+        rig.create(api, "flagged", MountOptions={"FSType": "ext4", "MountFlags": ["noatime"]})
+        assert "does not run here yet" in run_import(target, real, code=2)["CSI volume default/plain"]
+        target.cli("job", "start", "-detach", "images")
+        rig.await_plugin(target.api, 1)
+        found = run_import(target, real, code=2)
+        assert found["CSI volume default/plain"].startswith("imported Nomad does not reveal secrets")
+        assert found["CSI volume default/flagged"].startswith("refused")
+        here = target.get("volume/csi/plain")
+        assert (here["ExternalID"], here["Topologies"]) == (made["ExternalID"], list(filter(None, made["Topologies"])))
