@@ -1,5 +1,6 @@
 """Plays many seeds: `python -m tests.sim.run FIRST COUNT [-v]`. With -v it tells each step, and the whole error."""
 
+import gc
 import logging
 import sys
 import traceback
@@ -9,6 +10,8 @@ from tests.sim.volume_story import VolumeStory
 
 def main(first, count, verbose):
     logging.getLogger("steppe").propagate = False
+    gc.freeze()
+    gc.set_threshold(50_000)
     failed = 0
     for seed in range(first, first + count):
         try:

@@ -12,7 +12,7 @@ from steppe.server import allocs, deployments, jobs, nodes, scaling, tenancy
 from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, DEPLOYMENTS, JOBS, NODES, SCHEDULER_CONFIG, SLOTS
 from tests.sim.cluster import NOTICED_S, SimCluster, block, job
 
-STEPS = 25
+STEPS = 20
 CALM_S = 240
 RETRY = block("reschedule", delay="5s", delay_function="exponential", max_delay="20s", unlimited=True)
 

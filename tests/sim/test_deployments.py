@@ -208,3 +208,16 @@ def test_a_tagged_version_outlives_the_tracked_ones_and_can_be_run_again(sim):
     assert [kept.version for kept in versions.versions_of(sim.view, sim.job("web"))] == [10, 9, 8, 7, 6, 5, 0]
     reverted = sim.write(jobs.revert_job, WEB, "golden", sim.config).job
     assert (reverted.version, reverted.task_groups[0].tasks[0].config) == (11, {"command": "first"})
+
+
+def test_a_system_rollout_goes_past_a_node_on_which_the_new_version_does_not_fit(sim):
+    sim.add_node("n1", memory=500)
+    sim.add_nodes("n2", "n3")
+    update = block("update", max_parallel=1, min_healthy_time="10s")
+    settled(sim, job("web", kind="system", group=update))
+    sim.run(job("web", kind="system", group=update, memory=1000))
+    seen = []
+    for wait_s in (5, 11):
+        sim.wait(wait_s)
+        seen.append({alloc.node_id: alloc.job.version for alloc in sim.live("web")})
+    assert seen == [{"n1": 0, "n2": 1, "n3": 0}, {"n1": 0, "n2": 1, "n3": 1}]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -63,6 +64,8 @@ class Held:
 class Intent:
     stops: list[Stop] = field(default_factory=list)
     asks: list[Ask] = field(default_factory=list)
+    # By group: a system rollout's next replacements. One is tried for each that finds no room on its node.
+    reserves: dict[str, deque[Ask]] = field(default_factory=lambda: defaultdict(deque))
     updates: list[Update] = field(default_factory=list)
     restores: list[str] = field(default_factory=list)
     forgets: list[SlotKey] = field(default_factory=list)

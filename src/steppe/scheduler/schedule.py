@@ -119,11 +119,14 @@ class Planner:
 
     def _place_each(self, placer: Placer, asks: list[Ask]) -> Steps[None]:
         for ask in asks:
-            if (placement := (yield from placer.place(ask))) is not None:
-                self.placements.append(placement)
-            else:
+            while (placement := (yield from placer.place(ask))) is None:
                 yield from self._fail(placer, ask)
                 placer.give_up()
+                if ask.replaces is None or not self.intent.reserves.get(ask.group):
+                    break
+                ask = self.intent.reserves[ask.group].popleft()
+            else:
+                self.placements.append(placement)
 
     def _placer(self, context: Context) -> Placer:
         stamp, few = (self._eval_id, self._now_ns, self._new_id), len(self.intent.asks) <= _ASKS_WITH_RUNNERS_UP

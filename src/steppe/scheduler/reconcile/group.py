@@ -83,6 +83,8 @@ class GroupReconciler:
         if action is Action.ROLL:
             self._rolling_room -= 1
             action = Action.REPLACE if self._rolling_room >= 0 else Action.KEEP
+            if action is Action.KEEP and seat.node_id:
+                self._hold_in_reserve(seat, alloc)
         match action:
             case Action.KEEP:
                 self._counts["ignore"] += 1
@@ -110,6 +112,11 @@ class GroupReconciler:
         ask.previous_id, ask.previous_node_id = alloc.id, alloc.node_id
         if self._survey.is_same_work(alloc.job, target):
             ask.reschedules = alloc.reschedules
+
+    def _hold_in_reserve(self, seat: Seat, alloc: Alloc) -> None:
+        ask = Ask(self._job, self._survey.name, seat.index, seat.node_id, deployment_id=self._deployment_id)
+        ask.previous_id, ask.previous_node_id, ask.replaces = alloc.id, alloc.node_id, Stop(alloc.id, UPDATING)
+        self._intent.reserves[ask.group].append(ask)
 
     def _ask(self, seat: Seat, target: Job, role: Role, canary: bool, counted_as: str) -> Ask:
         self._counts["canary" if canary and counted_as != "migrate" else counted_as] += 1
