@@ -8,6 +8,8 @@ import statistics
 import time
 from pathlib import Path
 
+import psutil
+
 from tests.support.cluster import Cluster, job_text, until
 from tests.templates.rig import folder, put, template
 
@@ -17,6 +19,11 @@ ROUNDS = 5
 
 def metric(cluster: Cluster, name: str) -> int:
     return next(int(each["Value"]) for each in cluster.get("metrics")["Gauges"] if each["Name"] == name)
+
+
+def cpu_s(cluster: Cluster) -> float:
+    agents = (cluster.server, *cluster.clients.values())
+    return sum(sum(psutil.Process(agent.process.pid).cpu_times()[:2]) for agent in agents)
 
 
 def render_again(cluster: Cluster, files: list[Path], value: str) -> float:
@@ -46,12 +53,15 @@ def main() -> None:
         cluster.run(job_text("readers", count=options.tasks, group=spread, task=logs + "".join(blocks), memory=10))
         allocs = cluster.running("readers", options.tasks)
         files = [folder(cluster, alloc) / "local" / str(n) for alloc in allocs for n in range(options.templates)]
+        before_s = cpu_s(cluster)
         times_s = [render_again(cluster, files, f"round{number}") for number in range(ROUNDS)]
+        used_s = (cpu_s(cluster) - before_s) / ROUNDS
         until("the clients to ask again", lambda: metric(cluster, "steppe.variables.queries") >= len(CLIENTS))
         queries = metric(cluster, "steppe.variables.queries")
     print(f"{len(files)} templates in {len(allocs)} tasks on {len(CLIENTS)} clients")
     print(f"queries per client: {queries / len(CLIENTS):g}")
     print(f"all rendered again: median {statistics.median(times_s):.2f} s, slowest {max(times_s):.2f} s")
+    print(f"CPU time of all agents for one change: {used_s:.2f} s")
 
 
 if __name__ == "__main__":

@@ -124,8 +124,6 @@ class ConsulConfig(Record, frozen=True):
     client_service_name: str = "nomad-client"
     server_service_name: str = "nomad"
     tags: tuple[str, ...] = ()
-    service_auth_method: str = "nomad-workloads"
-    service_identity: IdentityDefaults | None = None
 
 
 class VaultConfig(Record, frozen=True):

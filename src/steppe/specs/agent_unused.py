@@ -56,7 +56,7 @@ _BY_REASON = {
     "templates read fresh data, and wait out any outage": """
         client.template.max_stale client.template.block_query_wait client.template.*_retry.attempts
     """,
-    "templates read Consul with consul.token": "consul.task_auth_method consul.task_identity",
+    "services and templates reach Consul with consul.token": "consul.*_auth_method consul.*_identity",
     "drivers are built in, and take no command line": "plugin.args plugin_dir",
 }
 
