@@ -125,6 +125,8 @@ def test_the_audit_log_says_who_asked_what_and_how_it_ended(cluster):
     )
     assert request["request_meta"]["forwarded_for"] == "127.0.0.1"
     assert complete["response"] == {"status_code": 403}
+    cluster.request("PUT", "jobs", {"Job": {"ID": "named", "Namespace": "in-the-body"}})
+    assert audit_events(cluster.server)[-1]["object"] == {"job": "named", "namespace": "in-the-body"}
     assert stat.S_IMODE((cluster.server.data_dir / "audit" / "audit.log").stat().st_mode) == 0o600
 
 

@@ -40,6 +40,7 @@ class AuditLog:
         self._host, self._write, self._enforced = host, write, enforced
         self._filters = tuple(host.config.audit.filter.values())
         self._failing = False
+        self._notes: dict[int, dict[str, str]] = {}  # By request, while it lasts.
 
     async def record(
         self, request: web.Request, respond: Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -48,13 +49,19 @@ class AuditLog:
         event["request"] = self._what(request)
         if not self._line(request, RECEIVED, event) and self._enforced:
             raise Unavailable("the request was refused, because the audit log cannot be written")
-        status = HUNG_UP
+        status, self._notes[id(request)] = HUNG_UP, {}
         try:
             reply = await respond(request)
             status = reply.status
             return reply
         finally:
-            self._line(request, COMPLETE, event | {"response": {"status_code": status}})
+            outcome = {"object": self._notes.pop(id(request)), "response": {"status_code": status}}
+            self._line(request, COMPLETE, event | outcome)
+
+    def note(self, request: web.Request, name: str, value: str) -> None:
+        """Adds to a request's last line what only its body or its object says."""
+        if (notes := self._notes.get(id(request))) is not None:
+            notes[name] = _text(value)
 
     def _line(self, request: web.Request, stage: str, event: Json) -> bool:
         if any(_leaves_out(each, request, stage) for each in self._filters):

@@ -117,6 +117,8 @@ class Call:
         return self.caller.allows(permission or self.permission, subject)
 
     def require(self, subject: str, permission: Permission | None = None) -> None:
+        if self.host.audit is not None and permission is None and subject:
+            self.host.audit.note(self.request, self.permission.scope.value, subject)
         if not self.may(subject, permission):
             raise PermissionDenied("Permission denied")
         if permission is None:

@@ -74,7 +74,8 @@ class Forwarder:
         headers = _passed_on(request.headers)
         if "Sec-WebSocket-Protocol" in request.headers:
             headers["X-Nomad-Token"] = secret_of(request)
-        headers["X-Forwarded-For"] = request.remote or ""
+        if request.remote:
+            headers["X-Forwarded-For"] = request.remote
         if self._host.config.acl.enabled:
             headers[EXPECTS_ACLS] = "true"
         return headers

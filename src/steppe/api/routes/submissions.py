@@ -143,5 +143,7 @@ def _submitted(call: Call, body: JobRequest) -> Job:
         document = {key: value for key, value in document.items() if key.lower() != "namespace"} | {"Namespace": chosen}
     fallback = DEFAULT if call.namespace == ALL_NAMESPACES else call.namespace
     job = read_job(call.view, document, call.server.config, fallback)
+    if call.host.audit is not None:
+        call.host.audit.note(call.request, "job", job.id)
     call.require(job.namespace)
     return job
