@@ -89,7 +89,7 @@ class Consul(_Server):
 
     @property
     def settings(self):
-        return f'consul {{\n address = "127.0.0.1:{self.port}"\n auto_advertise = false\n}}\n'
+        return f'consul {{\n address = "127.0.0.1:{self.port}"\n}}\n'
 
 
 class Vault(_Server):

@@ -117,13 +117,6 @@ class ConsulConfig(Record, frozen=True):
     cert_file: str = ""
     key_file: str = ""
     timeout_ns: int = 5 * SECOND_NS
-    auto_advertise: bool = True
-    checks_use_advertise: bool = False
-    client_auto_join: bool = True
-    server_auto_join: bool = True
-    client_service_name: str = "nomad-client"
-    server_service_name: str = "nomad"
-    tags: tuple[str, ...] = ()
 
 
 class VaultConfig(Record, frozen=True):

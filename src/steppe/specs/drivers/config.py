@@ -83,7 +83,7 @@ class _Reader:
         self.allow_references = allow_references
         self.problems: list[str] = []
 
-    def record(self, schema: type[Any], body: dict[str, Any], path: str) -> Any:
+    def record(self, schema: type, body: dict[str, Any], path: str) -> Any:
         fields, values = _fields(schema), {}
         for key, value in body.items():
             if (field := fields.get(key)) is None:
