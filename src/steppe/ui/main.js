@@ -22,7 +22,12 @@ const SECTIONS = [
   ["Jobs", "jobs", "j", "M2 5l6-3 6 3v6l-6 3-6-3zM2 5l6 3 6-3M8 8v6"],
   ["Allocations", "allocations", "a", "M2.5 2.5h4v4h-4zM9.5 2.5h4v4h-4zM2.5 9.5h4v4h-4zM9.5 9.5h4v4h-4z"],
   ["Nodes", "clients", "n", "M2 3h12v4H2zM2 9h12v4H2zM4.5 5h.5M4.5 11h.5"],
-  ["Storage", "storage", "s", "M3 4c0-2.5 10-2.5 10 0v8c0 2.5-10 2.5-10 0zM3 4c0 2.5 10 2.5 10 0M3 8c0 2.5 10 2.5 10 0"],
+  [
+    "Storage",
+    "storage",
+    "s",
+    "M3 4c0-2.5 10-2.5 10 0v8c0 2.5-10 2.5-10 0zM3 4c0 2.5 10 2.5 10 0M3 8c0 2.5 10 2.5 10 0",
+  ],
   ["Services", "services", "r", "M6 2h4v4H6zM2 10h4v4H2zM10 10h4v4h-4zM8 6v2M4 10V8h8v2"],
   ["Variables", "variables", "v", "M3 7h10v7H3zM5.5 7V4.5a2.5 2.5 0 015 0V7"],
   ["Evaluations", "evaluations", "e", "M2 3h12L9.5 8.5V13l-3-1.5v-3z"],
@@ -63,7 +68,13 @@ async function show() {
   try {
     const [pattern, open] = ROUTES.find(([pattern]) => pattern.test(place)) ?? [];
     if (!open) throw Object.assign(new Error("There is no page at this address."), { status: 404 });
-    await open(visit, ...place.match(pattern).slice(1).map((part) => part && decodeURIComponent(part)));
+    await open(
+      visit,
+      ...place
+        .match(pattern)
+        .slice(1)
+        .map((part) => part && decodeURIComponent(part)),
+    );
   } catch (error) {
     draw(visit.top, failure(error));
   }
@@ -78,14 +89,19 @@ function drawSidebar(current) {
       h("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: icon })),
       label,
     );
-  const themes = [["system", "System theme"], ["light", "Light theme"], ["dark", "Dark theme"]];
+  const themes = [
+    ["system", "System theme"],
+    ["light", "Light theme"],
+    ["dark", "Dark theme"],
+  ];
   draw(document.getElementById("sidebar"), [
     h("a.brand", { href: "/ui/jobs" }, h("img", { src: "/ui/assets/logo.svg", alt: "" }), "Steppe"),
     Text && h("div.label", { style: { "background-color": BackgroundColor, color: TextColor } }, Text),
     h("nav", { "aria-label": "Main" }, SECTIONS.map(section)),
     h(
       "footer",
-      (settings.ACL || token.get()) && h("a.button", { href: "/ui/settings/tokens" }, token.get() ? "Your token" : "Sign in"),
+      (settings.ACL || token.get()) &&
+        h("a.button", { href: "/ui/settings/tokens" }, token.get() ? "Your token" : "Sign in"),
       select("Theme", themes, document.documentElement.dataset.theme, chooseTheme),
       h("small.muted", `${settings.Region} · ${settings.Version}`),
     ),

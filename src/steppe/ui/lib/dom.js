@@ -14,7 +14,8 @@ export function h(selector, ...children) {
     if (value == null || value === false) continue;
     if (name === "class") classes.push(value);
     else if (name === "style") for (const pair of Object.entries(value)) element.style.setProperty(...pair);
-    else if (HANDLERS.includes(name)) element[name] = value;
+    // A handler that happened to return false would cancel its event.
+    else if (HANDLERS.includes(name)) element[name] = (event) => void value(event);
     else element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.length) element.setAttribute("class", classes.join(" "));
@@ -50,7 +51,8 @@ function update(old, fresh) {
   }
   for (const name of fresh.getAttributeNames()) {
     if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
-    if (name === "style") old.style.cssText = fresh.style.cssText; // The content policy forbids the attribute.
+    if (name === "style")
+      old.style.cssText = fresh.style.cssText; // The content policy forbids the attribute.
     else old.setAttribute(name, fresh.getAttribute(name));
   }
   for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];

@@ -25,7 +25,12 @@ export function toDate(time) {
 
 export function relative(date) {
   const seconds = (Date.now() - date.getTime()) / 1000;
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => Math.abs(seconds) >= size) ?? [];
+  const [size, unit] =
+    [
+      [86400, "d"],
+      [3600, "h"],
+      [60, "min"],
+    ].find(([size]) => Math.abs(seconds) >= size) ?? [];
   if (!unit) return seconds > -5 ? "just now" : "within a minute";
   const span = `${Math.floor(Math.abs(seconds) / size)} ${unit}`;
   return seconds > 0 ? `${span} ago` : `in ${span}`;

@@ -16,9 +16,13 @@ export function go(href, { replace = false } = {}) {
 
 export function pause(ms, signal) {
   return new Promise((resolve) => {
-    const either = AbortSignal.any([signal, AbortSignal.timeout(Math.ceil(ms))]);
-    if (either.aborted) resolve();
-    else either.addEventListener("abort", resolve);
+    const wake = () => {
+      clearTimeout(timer);
+      signal.removeEventListener("abort", wake);
+      resolve();
+    };
+    const timer = setTimeout(wake, signal.aborted ? 0 : ms);
+    signal.addEventListener("abort", wake);
   });
 }
 

@@ -14,9 +14,16 @@ export async function mountFiles(page, alloc) {
   const parts = page.param("path").split("/").filter(Boolean);
   const href = (steps) => to.alloc(alloc.ID) + path`/files?path=${steps.join("/")}`;
   const steps = [link(href([]), "allocation"), ...parts.map((name, at) => link(href(parts.slice(0, at + 1)), name))];
-  const trail = h("nav.trail", { "aria-label": "Folders" }, steps.map((step) => h("span", step)));
+  const trail = h(
+    "nav.trail",
+    { "aria-label": "Folders" },
+    steps.map((step) => h("span", step)),
+  );
   const ask = (verb, query) =>
-    request("GET", path`client/fs/${verb}/${alloc.ID}`, { query: { path: `/${parts.join("/")}`, ...query }, signal: page.signal });
+    request("GET", path`client/fs/${verb}/${alloc.ID}`, {
+      query: { path: `/${parts.join("/")}`, ...query },
+      signal: page.signal,
+    });
   try {
     const info = await (await ask("stat")).json();
     const content = info.IsDir

@@ -13,10 +13,16 @@ const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 export function mountLogs(page, alloc, tasks) {
   const choice = { task: page.param("task", tasks[0]), type: page.param("type", "stdout") };
   const choose = (change) => go(`?${new URLSearchParams({ ...choice, ...change })}`, { replace: true });
-  const pane = h("pre.console.wrap", { tabindex: 0, role: "log", "aria-live": "off", "data-empty": "Nothing is written yet." });
+  const pane = h("pre.console.wrap", {
+    tabindex: 0,
+    role: "log",
+    "aria-live": "off",
+    "data-empty": "Nothing is written yet.",
+  });
   const status = h("span.grow");
   const toolbar = h(
     "div.toolbar",
+    muted("Task"),
     select("Task", tasks, choice.task, (task) => choose({ task })),
     select("Stream", ["stdout", "stderr"], choice.type, (type) => choose({ type })),
     checkbox("Wrap lines", { checked: true, onchange: (event) => pane.classList.toggle("wrap", event.target.checked) }),
@@ -32,7 +38,8 @@ export function mountLogs(page, alloc, tasks) {
       draw(status, muted("The log has ended."));
       await pause(60_000, signal);
     } catch (error) {
-      if (!signal.aborted) draw(status, muted(prose(error.status ? error.message : "The connection broke. Trying again…")));
+      if (!signal.aborted)
+        draw(status, muted(prose(error.status ? error.message : "The connection broke. Trying again…")));
       await pause(RETRY_MS, signal);
     }
   });
@@ -54,7 +61,7 @@ async function copy(response, pane) {
   pane.replaceChildren();
   const painter = setInterval(paint, PAINT_MS);
   try {
-    for (let read; !(read = await reader.read()).done; ) waiting = (waiting + read.value).slice(-KEPT_CHARACTERS / 2);
+    for (let read; !(read = await reader.read()).done;) waiting = (waiting + read.value).slice(-KEPT_CHARACTERS / 2);
   } finally {
     clearInterval(painter);
     paint();

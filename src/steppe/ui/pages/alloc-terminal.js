@@ -17,9 +17,14 @@ export function mountTerminal(page, alloc, tasks) {
   const start = (values) => {
     session.abort();
     session = new AbortController();
-    const query = { task, tty: true, ws_handshake: true, command: JSON.stringify(words(values.get("command"))) };
+    const query = { task, tty: true, command: JSON.stringify(words(values.get("command"))) };
     const url = location.origin.replace(/^http/, "ws") + address(path`client/allocation/${alloc.ID}/exec`, query);
-    connect(url, frame.contentWindow.terminal, (...news) => draw(status, news), AbortSignal.any([page.signal, session.signal]));
+    connect(
+      url,
+      frame.contentWindow.terminal,
+      (...news) => draw(status, news),
+      AbortSignal.any([page.signal, session.signal]),
+    );
   };
   frame.addEventListener("load", () => {
     connectButton.disabled = false;
@@ -30,12 +35,19 @@ export function mountTerminal(page, alloc, tasks) {
     });
   });
   const command = h("input.mono", { name: "command", value: "/bin/sh", required: true, "aria-label": "Command" });
-  const toolbar = h("div.toolbar", select("Task", tasks, task, (name) => (task = name)), command, connectButton, status);
+  const taskMenu = select("Task", tasks, task, (name) => (task = name));
+  const toolbar = h("div.toolbar", muted("Task"), taskMenu, command, connectButton, status);
   page.rest.append(h("section.card", form(start, toolbar), frame));
 }
 
+/** The list of protocols is the only header that a browser lets a page set on a websocket. */
+function protocols() {
+  const hex = [...token.get()].map((letter) => letter.charCodeAt(0).toString(16)).join("");
+  return hex ? ["steppe", `steppe.token.${hex}`] : [];
+}
+
 function connect(url, terminal, say, signal) {
-  const socket = new WebSocket(url);
+  const socket = new WebSocket(url, protocols());
   let farewell = "";
   const send = (frame) => socket.readyState === WebSocket.OPEN && socket.send(JSON.stringify(frame));
   const resize = () => send({ tty_size: { height: terminal.rows, width: terminal.cols } });
@@ -50,7 +62,6 @@ function connect(url, terminal, say, signal) {
   terminal.reset();
   say(muted("Connecting…"));
   on("open", () => {
-    send({ version: 1, auth_token: token.get() }); // A browser cannot set a websocket's headers.
     resize();
     say(badge("running", "connected"), muted(" Shift+Esc leaves the terminal"));
     terminal.focus();

@@ -16,18 +16,29 @@ import { mountTerminal } from "./alloc-terminal.js";
 const SAMPLE_MS = 2000;
 const CHART_MS = 300_000;
 const PANES = { logs: mountLogs, files: mountFiles, terminal: mountTerminal };
+const CHECK_COLUMNS = [
+  column("Check", (check) => check.Check),
+  column("Service", (check) => check.Service),
+  column("Status", (check) => badge(check.Status)),
+  column("Output", (check) => check.Output, null, "mono"),
+];
 
 export function showAlloc(page, id, tab = "overview") {
   const names = ["overview", ...Object.keys(PANES)];
   if (!names.includes(tab)) return go(to.alloc(id), { replace: true });
-  const usage = { samples: [], problem: "", running: false };
+  const usage = { samples: [], checks: [], problem: "", running: false };
   let mounted = false;
   if (tab === "overview") page.whileVisible((signal) => sample(page, id, usage, signal));
   page.live({
     route: path`allocation/${id}`,
     more(alloc) {
       usage.running = alloc.ClientStatus === "running";
-      if (!mounted) PANES[tab]?.(page, alloc, groupOf(alloc).Tasks.map((task) => task.Name));
+      if (!mounted)
+        PANES[tab]?.(
+          page,
+          alloc,
+          groupOf(alloc).Tasks.map((task) => task.Name),
+        );
       mounted = true;
     },
     render: (alloc) => [
@@ -36,7 +47,10 @@ export function showAlloc(page, id, tab = "overview") {
         status: allocStatus(alloc),
         actions: !hasEnded(alloc) && controls(page, alloc),
       }),
-      tabs(names.map((name) => [sentence(name), `${to.alloc(id)}/${name}`]), sentence(tab)),
+      tabs(
+        names.map((name) => [sentence(name), `${to.alloc(id)}/${name}`]),
+        sentence(tab),
+      ),
       tab === "overview" && overview(page, alloc, usage),
     ],
   });
@@ -48,8 +62,13 @@ async function sample(page, id, usage, signal) {
   if (!usage.running) return pause(200, signal);
   try {
     const { ResourceUsage: used } = await get(path`client/allocation/${id}/stats`, {}, signal);
-    const latest = { time: Date.now(), cpu: used.CpuStats.TotalTicks, memory: used.MemoryStats.RSS || used.MemoryStats.Usage };
+    const latest = {
+      time: Date.now(),
+      cpu: used.CpuStats.TotalTicks,
+      memory: used.MemoryStats.RSS || used.MemoryStats.Usage,
+    };
     usage.samples = [...usage.samples.filter(({ time }) => time > latest.time - CHART_MS), latest];
+    usage.checks = Object.values(await get(path`client/allocation/${id}/checks`, {}, signal));
     usage.problem = "";
   } catch (error) {
     if (signal.aborted) return;
@@ -78,9 +97,16 @@ function controls(page, alloc) {
 }
 
 function overview(page, alloc, usage) {
-  const tasks = groupOf(alloc).Tasks.map((task) => ({ State: "pending", Restarts: 0, ...task, ...alloc.TaskStates?.[task.Name] }));
+  const tasks = groupOf(alloc).Tasks.map((task) => ({
+    State: "pending",
+    Restarts: 0,
+    ...task,
+    ...alloc.TaskStates?.[task.Name],
+  }));
   const events = tasks.flatMap((task) => (task.Events ?? []).map((event) => ({ ...event, task: task.Name })));
-  const ports = (alloc.AllocatedResources.Shared.Ports ?? []).map((port) => `${port.Label} ${port.HostIP}:${port.Value}`);
+  const ports = (alloc.AllocatedResources.Shared.Ports ?? []).map(
+    (port) => `${port.Label} ${port.HostIP}:${port.Value}`,
+  );
   const taskColumns = [
     column("Task", (task) => h("strong", task.Name)),
     column("State", (task) => badge(task.Failed ? "failed" : task.State)),
@@ -108,8 +134,17 @@ function overview(page, alloc, usage) {
     }),
     alloc.DesiredDescription && notice("quiet", prose(alloc.DesiredDescription)),
     usage.running && card("Usage", charts(alloc, usage)),
+    usage.running && usage.checks.length > 0 && card("Health checks", plainTable(CHECK_COLUMNS, usage.checks)),
     card("Tasks", plainTable(taskColumns, tasks)),
-    card("Events", table(page, eventColumns, events.sort((a, b) => b.Time - a.Time), { none: empty("No events yet") })),
+    card(
+      "Events",
+      table(
+        page,
+        eventColumns,
+        events.sort((a, b) => b.Time - a.Time),
+        { none: empty("No events yet") },
+      ),
+    ),
   ];
 }
 
@@ -117,7 +152,10 @@ function charts(alloc, { samples, problem }) {
   if (problem || !samples.length) return h("p.body", muted(prose(problem || "Measuring…")));
   const shares = Object.values(alloc.AllocatedResources.Tasks);
   const series = (name) => samples.map((each) => [each.time, each[name]]);
-  const [cpu, memory] = [sum(shares, (task) => task.Cpu.CpuShares), sum(shares, (task) => task.Memory.MemoryMB) * 2 ** 20];
+  const [cpu, memory] = [
+    sum(shares, (task) => task.Cpu.CpuShares),
+    sum(shares, (task) => task.Memory.MemoryMB) * 2 ** 20,
+  ];
   return h(
     "div.body.halves",
     chart("CPU", series("cpu"), { reserved: cpu, format: megahertz, spanMs: CHART_MS }),

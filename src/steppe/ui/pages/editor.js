@@ -42,7 +42,8 @@ export async function showEditor(page, id, namespace) {
   const outcome = h("div.stack", { "aria-live": "polite" });
   let edits = 0;
   const texts = () => ({ Source: source.value, Variables: variables.value });
-  const unplanned = () => draw(outcome, notice("quiet", "Plan to see what would change. Nothing runs until you say so."));
+  const unplanned = () =>
+    draw(outcome, notice("quiet", "Plan to see what would change. Nothing runs until you say so."));
   const refuse = (error) => draw(outcome, notice("bad", h("pre", error.message)));
   const oninput = () => {
     edits++;
@@ -62,13 +63,18 @@ export async function showEditor(page, id, namespace) {
         drafts.delete(place);
         go(to.job(job.ID, query.namespace || "default"));
       };
-      if (mine === edits) draw(outcome, planView(job, planned, () => run().catch(refuse)));
+      if (mine === edits)
+        draw(
+          outcome,
+          planView(job, planned, () => run().catch(refuse)),
+        );
     } catch (error) {
       if (mine === edits) refuse(error);
     }
   };
   const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && plan();
-  const area = (attributes, text) => h("textarea", { spellcheck: "false", wrap: "off", oninput, onkeydown, ...attributes }, text);
+  const area = (attributes, text) =>
+    h("textarea", { spellcheck: "false", wrap: "off", oninput, onkeydown, ...attributes }, text);
   const source = area({ rows: 26, placeholder: EXAMPLE }, start.Source);
   const variables = area({ rows: 3, placeholder: 'name = "value"' }, start.Variables);
   const trail = [link("/ui/jobs", "Jobs"), id && jobLink(id, namespace)].filter(Boolean);
@@ -105,9 +111,15 @@ async function parse({ Source, Variables }, namespace) {
 
 function planView(job, plan, run) {
   const changes = Object.entries(plan.Annotations.DesiredTGUpdates).map(([group, counts]) =>
-    row(h("strong", group), Object.entries(CHANGES).map(([key, word]) => counts[key] > 0 && tag(`${number(counts[key])} ${word}`))),
+    row(
+      h("strong", group),
+      Object.entries(CHANGES).map(([key, word]) => counts[key] > 0 && tag(`${number(counts[key])} ${word}`)),
+    ),
   );
-  const columns = [column("Replica", (each) => each.Name), column("Goes to", (each) => nodeLink(each.NodeID, each.NodeName))];
+  const columns = [
+    column("Replica", (each) => each.Name),
+    column("Goes to", (each) => nodeLink(each.NodeID, each.NodeName)),
+  ];
   const unshown = plan.Placements.length - SHOWN_PLACEMENTS;
   const verdict = plan.FailedTGAllocs
     ? notice("warn", "Some replicas have no place now. If you run the job, they wait for one.")

@@ -48,7 +48,10 @@ export function showEvaluation(page, id) {
     query: { related: true },
     more: () => page.get(path`evaluation/${id}/allocations`, { task_states: false }),
     render: (evaluation, allocs) => [
-      heading(`Evaluation ${short(id)}`, { trail: [link("/ui/evaluations", "Evaluations")], status: badge(evaluation.Status) }),
+      heading(`Evaluation ${short(id)}`, {
+        trail: [link("/ui/evaluations", "Evaluations")],
+        status: badge(evaluation.Status),
+      }),
       facts({
         Job: jobLink(evaluation.JobID, evaluation.Namespace),
         Trigger: evaluation.TriggeredBy,
@@ -59,8 +62,12 @@ export function showEvaluation(page, id) {
       }),
       evaluation.StatusDescription && notice("quiet", prose(evaluation.StatusDescription)),
       evaluation.FailedTGAllocs && card("Not placed", placementFailures(evaluation.FailedTGAllocs)),
-      card("Placed", table(page, allocColumns({ tasks: false }), inReadingOrder(allocs), { none: empty("It placed nothing") })),
-      evaluation.RelatedEvals?.length > 0 && card("Related", table(page, evalColumns, evaluation.RelatedEvals, { name: "related" })),
+      card(
+        "Placed",
+        table(page, allocColumns({ tasks: false }), inReadingOrder(allocs), { none: empty("It placed nothing") }),
+      ),
+      evaluation.RelatedEvals?.length > 0 &&
+        card("Related", table(page, evalColumns, evaluation.RelatedEvals, { name: "related" })),
     ],
   });
 }

@@ -22,7 +22,8 @@ const TABS = {
   overview: { more: readOverview, render: overview },
   versions: {
     more: (page, { Job }) => read(page, Job, "versions", { diffs: true }),
-    render: (page, { Job }, { Versions, Diffs }) => Versions.map((each, at) => versionCard(page, Job, each, Diffs?.[at])),
+    render: (page, { Job }, { Versions, Diffs }) =>
+      Versions.map((each, at) => versionCard(page, Job, each, Diffs?.[at])),
   },
   deployments: {
     more: (page, { Job }) => read(page, Job, "deployments"),
@@ -73,7 +74,8 @@ export function showJob(page, id, namespace = page.param("namespace", "default")
 
 function allReplicas({ Replicas }) {
   const total = {};
-  for (const [state, amount] of Object.values(Replicas).flatMap(Object.entries)) total[state] = (total[state] ?? 0) + amount;
+  for (const [state, amount] of Object.values(Replicas).flatMap(Object.entries))
+    total[state] = (total[state] ?? 0) + amount;
   return total;
 }
 
@@ -85,7 +87,8 @@ function controls(page, job) {
       edit,
       confirmed(page, "Stop", {
         question: `Stop ${job.ID}?`,
-        details: () => h("p", "All its replicas stop. Its versions and its volumes are kept, and you can start it again."),
+        details: () =>
+          h("p", "All its replicas stop. Its versions and its volumes are kept, and you can start it again."),
         done: "The job is stopping",
         work: () => remove(path`job/${job.ID}`, query),
       }),
@@ -95,7 +98,7 @@ function controls(page, job) {
     const { HasSource } = await page.get(path`overview/job/${job.ID}`, query);
     const Submission = HasSource ? await read(page, job, "submission", { version: job.Version }) : null;
     const guard = { EnforceIndex: true, JobModifyIndex: job.JobModifyIndex };
-    await put("jobs", { Job: { ...job, Stop: false }, Submission, ...guard }, query);
+    await put("jobs", { Job: { ...job, Stop: false, VersionTag: null }, Submission, ...guard }, query);
   };
   return [
     edit,
@@ -144,7 +147,10 @@ function overview(page, { Job: job, Replicas, Deployment }, { children, allocs, 
     h("div.stack", waiting.length > 0 && whyCard(waiting)),
     h("div.stack", notable && deploymentCard(page, Deployment)),
     card("Groups", groupsTable(page, job, Replicas)),
-    card("Allocations", allocs.length ? [filter, table(page, allocColumns({ tasks }), passed)] : empty("None is placed")),
+    card(
+      "Allocations",
+      allocs.length ? [filter, table(page, allocColumns({ tasks }), passed)] : empty("None is placed"),
+    ),
   ];
 }
 
@@ -167,10 +173,15 @@ function groupsTable(page, job, replicas) {
 function scaleButton(page, job, group) {
   return confirmed(page, "Scale", {
     question: `Scale ${job.ID}.${group.Name}`,
-    details: () => field("Count", h("input", { name: "count", type: "number", min: 0, required: true, value: group.Count })),
+    details: () =>
+      field("Count", h("input", { name: "count", type: "number", min: 0, required: true, value: group.Count })),
     done: "Scaled",
     work(values) {
-      const body = { Target: { Group: group.Name }, Count: Number(values.get("count")), Message: "Scaled in the web UI" };
+      const body = {
+        Target: { Group: group.Name },
+        Count: Number(values.get("count")),
+        Message: "Scaled in the web UI",
+      };
       return put(path`job/${job.ID}/scale`, body, { namespace: job.Namespace });
     },
     kind: "plain",
@@ -180,18 +191,22 @@ function scaleButton(page, job, group) {
 function versionCard(page, job, version, diff) {
   const current = version.Version === job.Version;
   const body = { JobVersion: version.Version, EnforcePriorVersion: job.Version };
-  return card(`Version ${version.Version}`, diff ? diffView(diff) : h("p.body.muted", "The oldest version that is kept."), [
-    current && tag("current"),
-    version.VersionTag && tag(version.VersionTag.Name),
-    version.Stable && badge("stable"),
-    muted(when(version.SubmitTime)),
-    !current &&
-      confirmed(page, "Revert", {
-        question: `Revert ${job.ID} to version ${version.Version}?`,
-        details: () => h("p", "That definition rolls out again, as a new version."),
-        done: "Reverted",
-        work: () => put(path`job/${job.ID}/revert`, body, { namespace: job.Namespace }),
-        kind: "plain",
-      }),
-  ]);
+  return card(
+    `Version ${version.Version}`,
+    diff ? diffView(diff) : h("p.body.muted", "The oldest version that is kept."),
+    [
+      current && tag("current"),
+      version.VersionTag && tag(version.VersionTag.Name),
+      version.Stable && badge("stable"),
+      muted(when(version.SubmitTime)),
+      !current &&
+        confirmed(page, "Revert", {
+          question: `Revert ${job.ID} to version ${version.Version}?`,
+          details: () => h("p", "That definition rolls out again, as a new version."),
+          done: "Reverted",
+          work: () => put(path`job/${job.ID}/revert`, body, { namespace: job.Namespace }),
+          kind: "plain",
+        }),
+    ],
+  );
 }

@@ -23,7 +23,12 @@ function replicasOf({ JobSummary, ...job }) {
     return { running: Running, pending: Pending, complete: Dead };
   }
   const total = (name) => sum(Object.values(JobSummary.Summary), (group) => group[name]);
-  const now = { running: total("Running"), pending: total("Starting"), queued: total("Queued"), unknown: total("Unknown") };
+  const now = {
+    running: total("Running"),
+    pending: total("Starting"),
+    queued: total("Queued"),
+    unknown: total("Unknown"),
+  };
   // A summary also counts allocations that were replaced long ago, which say nothing of a service that runs.
   const showEnded = job.Type.endsWith("batch") || (job.Status === "dead" && !job.Stop);
   return showEnded ? { ...now, complete: total("Complete"), failed: total("Failed") } : now;
@@ -34,17 +39,30 @@ export function jobsTable(page, stubs, none) {
     const replicas = replicasOf(job);
     return { ...job, replicas, status: statusOf(job, replicas) };
   });
-  const menus = { status: (job) => job.status, type: kindOf, namespace: (job) => job.Namespace, pool: (job) => job.NodePool };
+  const menus = {
+    status: (job) => job.status,
+    type: kindOf,
+    namespace: (job) => job.Namespace,
+    pool: (job) => job.NodePool,
+  };
   const [controls, passed] = filters(page, "Filter jobs", jobs, (job) => `${job.ID} ${job.Name}`, menus);
   const name = (job) => [jobLink(job.ID, job.Namespace), job.Name !== job.ID && muted(" ", job.Name)];
   const columns = [
     column("Name", name, (job) => job.ID),
     namespaceColumn(jobs),
-    column("Status", (job) => badge(job.status), (job) => job.status),
+    column(
+      "Status",
+      (job) => badge(job.status),
+      (job) => job.status,
+    ),
     textColumn("Type", kindOf),
     textColumn("Pool", (job) => job.NodePool),
     column("Replicas", (job) => h("div.meter.wide", stateBar(job.replicas), stateLegend(job.replicas))),
-    column("Submitted", (job) => when(job.SubmitTime), (job) => job.SubmitTime),
+    column(
+      "Submitted",
+      (job) => when(job.SubmitTime),
+      (job) => job.SubmitTime,
+    ),
   ];
   return jobs.length ? [controls, table(page, columns, passed)] : none;
 }

@@ -32,7 +32,10 @@ export function showNode(page, id) {
       }),
       node.DrainStrategy && drainNotice(node.DrainStrategy),
       h("div.stats", resourceStats([brief])),
-      card("Allocations", table(page, allocColumns({ node: false }), inReadingOrder(allocs), { none: empty("Nothing runs here") })),
+      card(
+        "Allocations",
+        table(page, allocColumns({ node: false }), inReadingOrder(allocs), { none: empty("Nothing runs here") }),
+      ),
       h("div.halves", card("Drivers and CSI plugins", healthTable(node)), card("Events", eventsTable(node))),
       h("div.halves", card("Host volumes", pairsTable(volumePaths(node))), card("Metadata", pairsTable(node.Meta))),
       h("details.card", h("summary", "Attributes"), pairsTable(node.Attributes)),
@@ -41,22 +44,34 @@ export function showNode(page, id) {
 }
 
 function drainNotice({ ForceDeadline }) {
-  const deadline = toDate(ForceDeadline) ? ["What is left is stopped at ", moment(ForceDeadline), "."] : "There is no deadline.";
+  const deadline = toDate(ForceDeadline)
+    ? ["What is left is stopped at ", moment(ForceDeadline), "."]
+    : "There is no deadline.";
   return notice("warn", "This node's allocations are moving to other nodes. ", deadline);
 }
 
 function controls(page, node) {
   const drain = (body) => put(path`node/${node.ID}/drain`, body);
-  if (node.Drain) return action(page, "Cancel the drain", "The drain is cancelled", () => drain({ MarkEligible: true }));
+  if (node.Drain)
+    return action(page, "Cancel the drain", "The drain is cancelled", () => drain({ MarkEligible: true }));
   const Eligibility = node.Eligible ? "ineligible" : "eligible";
   const minutes = () => h("input", { name: "minutes", type: "number", min: 0, max: 100_000, value: 60 });
   return [
-    action(page, `Make ${Eligibility}`, `The node is ${Eligibility}`, () => put(path`node/${node.ID}/eligibility`, { Eligibility })),
+    action(page, `Make ${Eligibility}`, `The node is ${Eligibility}`, () =>
+      put(path`node/${node.ID}/eligibility`, { Eligibility }),
+    ),
     confirmed(page, "Drain", {
       question: `Drain ${node.Name}?`,
       details: () => [
-        h("p", "It takes no new work, and its allocations move to other nodes. A replica whose data is here waits for it."),
-        field("Deadline in minutes", minutes(), "What is left by then is stopped. Leave it empty for no deadline; 0 stops all now."),
+        h(
+          "p",
+          "It takes no new work, and its allocations move to other nodes. A replica whose data is here waits for it.",
+        ),
+        field(
+          "Deadline in minutes",
+          minutes(),
+          "What is left by then is stopped. Leave it empty for no deadline; 0 stops all now.",
+        ),
         checkbox("Leave system jobs running", { name: "system" }),
       ],
       done: "The drain has begun",
@@ -70,8 +85,13 @@ function controls(page, node) {
 }
 
 function healthTable(node) {
-  const named = (parts, suffix) => Object.entries(parts ?? {}).map(([name, part]) => ({ name: name + suffix, ...part }));
-  const parts = [...named(node.Drivers, ""), ...named(node.CSINodePlugins, " (node)"), ...named(node.CSIControllerPlugins, " (controller)")];
+  const named = (parts, suffix) =>
+    Object.entries(parts ?? {}).map(([name, part]) => ({ name: name + suffix, ...part }));
+  const parts = [
+    ...named(node.Drivers, ""),
+    ...named(node.CSINodePlugins, " (node)"),
+    ...named(node.CSIControllerPlugins, " (controller)"),
+  ];
   const columns = [
     column("Name", (part) => part.name, null, "tight"),
     column("Health", (part) => badge(part.Detected === false ? "absent" : part.Healthy ? "healthy" : "unhealthy")),
@@ -85,4 +105,5 @@ function eventsTable(node) {
   return plainTable(columns, node.Events.toReversed());
 }
 
-const volumePaths = (node) => Object.fromEntries(Object.values(node.HostVolumes ?? {}).map((volume) => [volume.Name, volume.Path]));
+const volumePaths = (node) =>
+  Object.fromEntries(Object.values(node.HostVolumes ?? {}).map((volume) => [volume.Name, volume.Path]));

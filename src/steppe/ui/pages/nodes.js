@@ -6,8 +6,17 @@ import { badge, card, empty, heading, muted, select, stat } from "../parts/basic
 import { meter, share } from "../parts/figures.js";
 import { column, compare, filters, numberColumn, table, textColumn } from "../parts/table.js";
 
-const RESOURCES = [["CPU", "CPU", megahertz], ["MemoryMB", "Memory", megabytes], ["DiskMB", "Disk", megabytes]];
-const MEASURES = [["", "By the fullest resource"], ["CPU", "By CPU"], ["MemoryMB", "By memory"], ["DiskMB", "By disk"]];
+const RESOURCES = [
+  ["CPU", "CPU", megahertz],
+  ["MemoryMB", "Memory", megabytes],
+  ["DiskMB", "Disk", megabytes],
+];
+const MEASURES = [
+  ["", "By the fullest resource"],
+  ["CPU", "By CPU"],
+  ["MemoryMB", "By memory"],
+  ["DiskMB", "By disk"],
+];
 const ARROWS = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" };
 const HEATS = ["empty", "under 25%", "under 50%", "under 75%", "under 90%", "90% or more"];
 
@@ -38,17 +47,34 @@ function noNodes() {
 }
 
 function fleet(page, nodes) {
-  const menus = { state: stateOf, pool: (node) => node.NodePool, zone: (node) => node.Zone, class: (node) => node.NodeClass };
+  const menus = {
+    state: stateOf,
+    pool: (node) => node.NodePool,
+    zone: (node) => node.Zone,
+    class: (node) => node.NodeClass,
+  };
   const [controls, passed] = filters(page, "Filter nodes", nodes, (node) => `${node.Name} ${node.ID}`, menus);
   const up = passed.filter((node) => node.Status === "ready");
-  const states = [...Map.groupBy(passed, stateOf)].map(([state, found]) => badge(state, `${number(found.length)} ${state}`));
+  const states = [...Map.groupBy(passed, stateOf)].map(([state, found]) =>
+    badge(state, `${number(found.length)} ${state}`),
+  );
   const columns = [
-    column("Name", (node) => nodeLink(node.ID, node.Name), (node) => node.Name),
+    column(
+      "Name",
+      (node) => nodeLink(node.ID, node.Name),
+      (node) => node.Name,
+    ),
     column("State", (node) => badge(stateOf(node)), stateOf),
     textColumn("Pool", (node) => node.NodePool),
     textColumn("Zone", (node) => node.Zone),
     numberColumn("Allocations", (node) => node.Allocations),
-    ...RESOURCES.map(([key, label]) => column(label, (node) => meter(node[key]), (node) => share(node[key]))),
+    ...RESOURCES.map(([key, label]) =>
+      column(
+        label,
+        (node) => meter(node[key]),
+        (node) => share(node[key]),
+      ),
+    ),
   ];
   return [
     h("div.bare", controls),
@@ -68,8 +94,14 @@ function fleetMap(page, nodes) {
     const heat = full === 0 ? 0 : 1 + [0.25, 0.5, 0.75, 0.9].filter((bound) => full >= bound).length;
     const mark = state === "ready" ? "" : node.Status === "ready" ? "closed" : "out";
     const title = `${node.Name}: ${state}, ${percent(full)} full, ${count(node.Allocations, "allocation")}`;
-    const attributes = { href: to.node(node.ID), class: `heat${heat} ${mark}`, title, "aria-label": title, tabindex: at ? -1 : 0 };
-    return h("a", attributes, size > 30 && percent(full));
+    const attributes = {
+      href: to.node(node.ID),
+      class: `heat${heat} ${mark}`,
+      title,
+      "aria-label": title,
+      tabindex: at ? -1 : 0,
+    };
+    return h("a", attributes, size > 30 && (mark === "out" ? "×" : percent(full)));
   };
   const onkeydown = (event) => event.target[ARROWS[event.key]]?.focus();
   const zone = ([name, members]) =>
@@ -78,13 +110,21 @@ function fleetMap(page, nodes) {
       h("div", name, muted(` ${count(members.length, "node")} · ${percent(sum(members, fullness) / members.length)}`)),
       h("div.cells", { onkeydown }, members.map(cell)),
     );
-  const pool = ([name, members]) => h("div.body", h("h3", `Pool ${name}`), h("div.zones", groups(members, "Zone").map(zone)));
-  const keys = [...HEATS.map((label, heat) => [`heat${heat}`, label]), ["heat0 closed", "draining or ineligible"], ["out", "not up"]];
+  const pool = ([name, members]) =>
+    h("div.body", h("h3", `Pool ${name}`), h("div.zones", groups(members, "Zone").map(zone)));
+  const keys = [
+    ...HEATS.map((label, heat) => [`heat${heat}`, label]),
+    ["heat0 closed", "draining or ineligible"],
+    ["out", "not up"],
+  ];
   return card(
     "Map",
     [
       h("div.map", { style: { "--cell": `${size}px` } }, groups(nodes, "NodePool").map(pool)),
-      h("div.body.legend", keys.map(([kind, label]) => h("span", h("i.swatch", { class: kind }), label))),
+      h(
+        "div.body.legend",
+        keys.map(([kind, label]) => h("span", h("i.swatch", { class: kind }), label)),
+      ),
     ],
     select("Measure", MEASURES, page.param("by"), (by) => page.set({ by })),
   );

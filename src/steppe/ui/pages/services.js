@@ -8,17 +8,31 @@ import { column, filters, namespaceColumn, table, textColumn } from "../parts/ta
 const tagsColumn = column("Tags", (service) => row((service.Tags ?? []).map(tag)));
 
 export function showServices(page) {
-  const none = () => empty("No services yet", ["A ", h("code", "service"), " block with ", h("code", 'provider = "nomad"'), " registers one."]);
+  const none = () =>
+    empty("No services yet", [
+      "A ",
+      h("code", "service"),
+      " block with ",
+      h("code", 'provider = "nomad"'),
+      " registers one.",
+    ]);
   page.live({
     route: "services",
     query: { namespace: "*" },
     render(spaces) {
-      const services = spaces.flatMap(({ Namespace, Services }) => Services.map((service) => ({ Namespace, ...service })));
+      const services = spaces.flatMap(({ Namespace, Services }) =>
+        Services.map((service) => ({ Namespace, ...service })),
+      );
       const text = (service) => `${service.ServiceName} ${service.Tags}`;
-      const [controls, passed] = filters(page, "Filter services", services, text, { namespace: (each) => each.Namespace });
+      const [controls, passed] = filters(page, "Filter services", services, text, {
+        namespace: (each) => each.Namespace,
+      });
       const name = (service) => link(to.service(service.ServiceName, service.Namespace), service.ServiceName);
       const columns = [column("Name", name, (service) => service.ServiceName), namespaceColumn(services), tagsColumn];
-      return [heading("Services"), h("section.card", services.length ? [controls, table(page, columns, passed)] : none())];
+      return [
+        heading("Services"),
+        h("section.card", services.length ? [controls, table(page, columns, passed)] : none()),
+      ];
     },
   });
 }
@@ -27,10 +41,18 @@ export function showService(page, name, namespace) {
   const address = ({ Address, Port }) => `${Address.includes(":") ? `[${Address}]` : Address}:${Port}`;
   const columns = [
     column("Address", address, address, "mono"),
-    column("Health", (instance) => badge(instance.Health), (instance) => instance.Health),
-    column("Job", (instance) => jobLink(instance.JobID, namespace), (instance) => instance.JobID),
+    column(
+      "Health",
+      (instance) => badge(instance.Health),
+      (instance) => instance.Health,
+    ),
+    column(
+      "Job",
+      (instance) => jobLink(instance.JobID, namespace),
+      (instance) => instance.JobID,
+    ),
     column("Allocation", (instance) => allocLink(instance.AllocID)),
-    column("Node", (instance) => nodeLink(instance.NodeID, instance.NodeName)),
+    column("Node", (instance) => nodeLink(instance.NodeID)),
     textColumn("Datacenter", (instance) => instance.Datacenter),
     tagsColumn,
   ];
@@ -39,7 +61,10 @@ export function showService(page, name, namespace) {
     query: { namespace },
     render: (instances) => [
       heading(name, { trail: [link("/ui/services", "Services"), namespace] }),
-      h("section.card", table(page, columns, instances ?? [], { none: empty("No instance of this service is registered") })),
+      h(
+        "section.card",
+        table(page, columns, instances ?? [], { none: empty("No instance of this service is registered") }),
+      ),
     ],
   });
 }

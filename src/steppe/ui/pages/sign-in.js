@@ -26,7 +26,8 @@ export async function showSignIn(page) {
     problem,
     row(h("button.primary", "Sign in")),
   );
-  const current = token.get() && (await describe(token.get()).then(tokenFacts, (error) => notice("bad", prose(error.message))));
+  const current =
+    token.get() && (await describe(token.get()).then(tokenFacts, (error) => notice("bad", prose(error.message))));
   const signOut = () => {
     token.set("");
     location.reload(); // Also forgets drafts, and all else that the token let this tab read.

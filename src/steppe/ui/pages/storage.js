@@ -4,8 +4,33 @@ import { h } from "../lib/dom.js";
 import { bytes, number, short, sum } from "../lib/format.js";
 import { allocLink, link, nodeLink, to } from "../lib/links.js";
 import { confirmed } from "../parts/actions.js";
-import { badge, card, checkbox, empty, facts, failure, heading, muted, notice, prose, row, stat, tag, toneOf, when } from "../parts/basics.js";
-import { column, compare, filters, namespaceColumn, pairsTable, plainTable, table, textColumn } from "../parts/table.js";
+import {
+  badge,
+  card,
+  checkbox,
+  empty,
+  facts,
+  failure,
+  heading,
+  muted,
+  notice,
+  prose,
+  row,
+  stat,
+  tag,
+  toneOf,
+  when,
+} from "../parts/basics.js";
+import {
+  column,
+  compare,
+  filters,
+  namespaceColumn,
+  pairsTable,
+  plainTable,
+  table,
+  textColumn,
+} from "../parts/table.js";
 
 const USUAL_STEPS = ["attaching", "staging", "in-use", "unstaging", "detaching"];
 const FENCE_STEPS = ["in-use", "needs-fence", "fencing", "fenced"];
@@ -22,34 +47,56 @@ function stateOf(volume) {
   if (volume.State !== "ready") return volume.State;
   if (volume.Nodes.some((place) => isStranded(volume, place))) return "unavailable";
   const steps = volume.Nodes.map((place) => place.Step).filter((step) => step && step !== "fenced");
-  if (steps.length) return steps.find((step) => step === "needs-fence") ?? steps.find((step) => step !== "in-use") ?? "in-use";
+  if (steps.length)
+    return steps.find((step) => step === "needs-fence") ?? steps.find((step) => step !== "in-use") ?? "in-use";
   if (volume.Owners.some((owner) => owner.AllocID)) return volume.Type === "host" ? "in-use" : "pending";
   return volume.Owners.length ? "claimed" : "free";
 }
 
 function ownerLine(volume, owner) {
   const href = owner.AllocID ? to.alloc(owner.AllocID) : to.job(owner.JobID, volume.Namespace);
-  return row(link(href, owner.Name), owner.Status !== "running" && badge(owner.Status || "not running"), owner.ClaimID && tag("sticky"));
+  return row(
+    link(href, owner.Name),
+    owner.Status !== "running" && badge(owner.Status || "not running"),
+    owner.ClaimID && tag("sticky"),
+  );
 }
 
-const nodeLine = (place) => row(nodeLink(place.NodeID, place.NodeName), place.NodeStatus !== "ready" && badge(place.NodeStatus));
+const nodeLine = (place) =>
+  row(nodeLink(place.NodeID, place.NodeName), place.NodeStatus !== "ready" && badge(place.NodeStatus));
 
 export function volumesTable(page, volumes, none) {
   if (!volumes.length) return none;
-  const text = (volume) => [volume.ID, volume.Name, volume.Owners.map((o) => o.Name), volume.Nodes.map((n) => n.NodeName)].join(" ");
+  const text = (volume) =>
+    [volume.ID, volume.Name, volume.Owners.map((o) => o.Name), volume.Nodes.map((n) => n.NodeName)].join(" ");
   const menus = { state: stateOf, type: (volume) => volume.Type, namespace: (volume) => volume.Namespace };
   const [controls, passed] = filters(page, "Filter by volume, replica or node", volumes, text, menus);
   const few = (items, line) =>
-    items.length ? [items.slice(0, SHOWN_IN_CELL).map(line), items.length > SHOWN_IN_CELL && muted(`${items.length} in all`)] : muted("none");
+    items.length
+      ? [items.slice(0, SHOWN_IN_CELL).map(line), items.length > SHOWN_IN_CELL && muted(`${items.length} in all`)]
+      : muted("none");
   const ownerName = (volume) => volume.Owners[0]?.Name ?? "";
   const columns = [
-    column("Volume", (volume) => [volumeLink(volume), volume.Type === "host" && h("span.mono.muted", ` ${short(volume.ID)}`)], nameOf),
+    column(
+      "Volume",
+      (volume) => [volumeLink(volume), volume.Type === "host" && h("span.mono.muted", ` ${short(volume.ID)}`)],
+      nameOf,
+    ),
     namespaceColumn(volumes),
     column("Owner", (volume) => few(volume.Owners, (owner) => ownerLine(volume, owner)), ownerName),
-    column("Node", (volume) => few(volume.Nodes, nodeLine), (volume) => volume.Nodes[0]?.NodeName ?? ""),
+    column(
+      "Node",
+      (volume) => few(volume.Nodes, nodeLine),
+      (volume) => volume.Nodes[0]?.NodeName ?? "",
+    ),
     column("State", (volume) => row(badge(stateOf(volume)), inTrouble(volume) && tag("held up")), stateOf),
     textColumn("Plugin", (volume) => `${volume.Type} · ${volume.PluginID || "registered"}`),
-    column("Size", (volume) => volume.CapacityBytes > 0 && bytes(volume.CapacityBytes), (volume) => volume.CapacityBytes, "number"),
+    column(
+      "Size",
+      (volume) => volume.CapacityBytes > 0 && bytes(volume.CapacityBytes),
+      (volume) => volume.CapacityBytes,
+      "number",
+    ),
   ];
   passed.sort((a, b) => compare(nameOf(a), nameOf(b)) || compare(ownerName(a), ownerName(b)));
   return [controls, table(page, columns, passed)];
@@ -58,15 +105,29 @@ export function volumesTable(page, volumes, none) {
 function stepper({ Step }) {
   const steps = USUAL_STEPS.includes(Step) ? USUAL_STEPS : FENCE_STEPS;
   const item = (step, at) =>
-    h("li", { class: step === Step ? toneOf(step) : at < steps.indexOf(Step) && "past", "aria-current": step === Step && "step" }, step);
+    h(
+      "li",
+      {
+        class: step === Step ? toneOf(step) : at < steps.indexOf(Step) && "past",
+        "aria-current": step === Step && "step",
+      },
+      step,
+    );
   return h("ol.steps", { "aria-label": "Steps of the attachment" }, steps.map(item));
 }
 
 function placeView(page, volume, place) {
-  const stranded = "The data is on this node, which is not up. A replica that owns it waits, and is not started empty elsewhere.";
+  const stranded =
+    "The data is on this node, which is not up. A sticky replica waits for it, and is not started empty elsewhere.";
   return h(
     "div.stack",
-    row(muted("On node"), nodeLine(place), place.Step && stepper(place), h("span.grow"), place.Step === "needs-fence" && fenceButton(page, volume, place)),
+    row(
+      muted("On node"),
+      nodeLine(place),
+      place.Step && stepper(place),
+      h("span.grow"),
+      place.Step === "needs-fence" && fenceButton(page, volume, place),
+    ),
     isStranded(volume, place) && notice("warn", stranded),
     place.WaitsFor && notice("warn", h("strong", "Waits: "), prose(place.WaitsFor)),
     place.LastError && notice("bad", h("strong", "Last error: "), place.LastError),
@@ -77,7 +138,10 @@ function fenceButton(page, volume, place) {
   return confirmed(page, "Fence", {
     question: `Take ${volume.ID} from ${place.NodeName}?`,
     details: () => [
-      h("p", "The volume is detached without the node's word. If the machine still writes to it, two writers may destroy the data."),
+      h(
+        "p",
+        "The volume is detached without the node's word. If the machine still writes to it, two writers may destroy the data.",
+      ),
       checkbox(`I have made sure that ${place.NodeName} is powered off`, { required: true }),
     ],
     done: "The volume is fenced",
@@ -89,7 +153,10 @@ function troubleCard(page, volumes) {
   const trouble = (volume) =>
     h(
       "div.body.stack",
-      row(h("strong", volumeLink(volume)), volume.Owners.length > 0 && [muted("owned by"), ownerLine(volume, volume.Owners[0])]),
+      row(
+        h("strong", volumeLink(volume)),
+        volume.Owners.length > 0 && [muted("owned by"), ownerLine(volume, volume.Owners[0])],
+      ),
       volume.LastError && notice("bad", volume.LastError),
       volume.Nodes.filter((place) => isStuck(volume, place)).map((place) => placeView(page, volume, place)),
     );
@@ -98,7 +165,10 @@ function troubleCard(page, volumes) {
 }
 
 function pluginsCard(plugins) {
-  const health = (healthy, expected) => (expected ? badge(healthy === expected ? "healthy" : "unhealthy", `${healthy} of ${expected} healthy`) : muted("none"));
+  const health = (healthy, expected) =>
+    expected
+      ? badge(healthy === expected ? "healthy" : "unhealthy", `${healthy} of ${expected} healthy`)
+      : muted("none");
   const columns = [
     column("Plugin", (plugin) => plugin.ID),
     column("Provider", (plugin) => plugin.Provider),
@@ -114,7 +184,8 @@ export function showStorage(page) {
     route: "overview/volumes",
     query: { namespace: "*" },
     gapMs: 1000,
-    more: () => page.get("plugins", { type: "csi" }).catch((error) => (error.status === 403 ? [] : Promise.reject(error))),
+    more: () =>
+      page.get("plugins", { type: "csi" }).catch((error) => (error.status === 403 ? [] : Promise.reject(error))),
     render(volumes, plugins) {
       const troubled = volumes.filter(inTrouble);
       return [
@@ -141,7 +212,9 @@ export function showVolume(page, type, id, namespace) {
     query: { namespace, prefix: id },
     more: (volumes) => find(volumes) && page.get(path`volume/${type}/${id}`, { namespace }),
     render: (volumes, details) =>
-      details ? volumeView(page, find(volumes), details) : failure({ status: 404, message: "No such volume, or none that you may see." }),
+      details
+        ? volumeView(page, find(volumes), details)
+        : failure({ status: 404, message: "No such volume, or none that you may see." }),
   });
 }
 
@@ -153,7 +226,10 @@ function volumeView(page, volume, details) {
   ];
   const places = volume.Nodes.map((place) => h("div.body", placeView(page, volume, place)));
   return [
-    heading(nameOf(volume), { trail: [link("/ui/storage", "Storage"), volume.Namespace], status: badge(stateOf(volume)) }),
+    heading(nameOf(volume), {
+      trail: [link("/ui/storage", "Storage"), volume.Namespace],
+      status: badge(stateOf(volume)),
+    }),
     facts({
       ID: h("span.mono", volume.ID),
       Type: volume.Type,
@@ -167,15 +243,24 @@ function volumeView(page, volume, details) {
     }),
     volume.LastError && notice("bad", volume.LastError),
     card("Owners", volume.Owners.length ? plainTable(columns, volume.Owners) : empty("No replica uses this volume")),
-    card(volume.Type === "csi" ? "Attachments" : "Where the data is", places.length ? places : empty("It is attached to no node")),
-    details.Parameters && Object.keys(details.Parameters).length > 0 && card("Parameters", pairsTable(details.Parameters)),
+    card(
+      volume.Type === "csi" ? "Attachments" : "Where the data is",
+      places.length ? places : empty("It is attached to no node"),
+    ),
+    details.Parameters &&
+      Object.keys(details.Parameters).length > 0 &&
+      card("Parameters", pairsTable(details.Parameters)),
   ];
 }
 
 function releaseButton(page, volume, owner) {
   return confirmed(page, "Give up the claim", {
     question: `Give up the claim of ${owner.Name}?`,
-    details: () => h("p", "The data stays, but the replica may next start on another volume without it, and another replica may take this one."),
+    details: () =>
+      h(
+        "p",
+        "The data stays, but the replica may next start on another volume without it, and another replica may take this one.",
+      ),
     done: "The claim is given up",
     work: () => remove(path`volumes/claim/${owner.ClaimID}`, { namespace: volume.Namespace }),
   });

@@ -4,7 +4,21 @@ import { draw, h } from "../lib/dom.js";
 import { link, to } from "../lib/links.js";
 import { go } from "../lib/page.js";
 import { confirmed } from "../parts/actions.js";
-import { badge, button, buttonLink, card, empty, facts, field, form, heading, notice, prose, row, when } from "../parts/basics.js";
+import {
+  badge,
+  button,
+  buttonLink,
+  card,
+  empty,
+  facts,
+  field,
+  form,
+  heading,
+  notice,
+  prose,
+  row,
+  when,
+} from "../parts/basics.js";
 import { column, filters, namespaceColumn, pairsTable, table } from "../parts/table.js";
 
 const route = (name) => path`var/${name}`.replaceAll("%2F", "/");
@@ -16,11 +30,21 @@ export function showVariables(page) {
     route: "vars",
     query: { namespace: "*" },
     render(variables) {
-      const [controls, passed] = filters(page, "Filter variables", variables, (each) => each.Path, { namespace: (each) => each.Namespace });
+      const [controls, passed] = filters(page, "Filter variables", variables, (each) => each.Path, {
+        namespace: (each) => each.Namespace,
+      });
       const columns = [
-        column("Path", (each) => row(link(to.variable(each.Path, each.Namespace), each.Path), each.Lock && badge("locked")), (each) => each.Path),
+        column(
+          "Path",
+          (each) => row(link(to.variable(each.Path, each.Namespace), each.Path), each.Lock && badge("locked")),
+          (each) => each.Path,
+        ),
         namespaceColumn(variables),
-        column("Changed", (each) => when(each.ModifyTime), (each) => each.ModifyTime),
+        column(
+          "Changed",
+          (each) => when(each.ModifyTime),
+          (each) => each.ModifyTime,
+        ),
       ];
       return [
         heading("Variables", { actions: buttonLink("New variable", "/ui/variables/new", "primary") }),
@@ -37,7 +61,8 @@ export async function showVariable(page, name, namespace) {
     revealed = !revealed;
     page.redraw();
   };
-  const shown = (items) => Object.fromEntries(Object.entries(items ?? {}).map(([key, value]) => [key, revealed ? value : "••••••••"]));
+  const shown = (items) =>
+    Object.fromEntries(Object.entries(items ?? {}).map(([key, value]) => [key, revealed ? value : "••••••••"]));
   page.live({
     route: route(name),
     query: { namespace },
@@ -67,7 +92,9 @@ function deleteButton(page, { Path, Namespace, ModifyIndex }) {
 
 /** The reply to a clash is the variable itself, which must not be shown as an error's text. */
 function explainClash(error) {
-  throw error.status === 409 ? new Error("Someone else has written or locked this variable. Open it again to see.") : error;
+  throw error.status === 409
+    ? new Error("Someone else has written or locked this variable. Open it again to see.")
+    : error;
 }
 
 export function showNewVariable(page) {
@@ -81,7 +108,12 @@ function edit(page, { Path, Namespace, ModifyIndex, Items = {} }) {
     const area = h("textarea", { rows: 1, spellcheck: "false", "aria-label": "Value", placeholder: "Value" }, value);
     originals.set(area, [area.value, value]);
     const input = h("input.mono", { value: key, required: true, "aria-label": "Key", placeholder: "Key" });
-    const line = h("div.item", input, area, button("Remove", () => line.remove()));
+    const line = h(
+      "div.item",
+      input,
+      area,
+      button("Remove", () => line.remove()),
+    );
     return line;
   };
   const items = h("div.stack", Object.entries(Items).map(item));
@@ -100,13 +132,25 @@ function edit(page, { Path, Namespace, ModifyIndex, Items = {} }) {
       draw(problem, notice("bad", prose(error.message)));
     }
   };
-  const input = (name, value, placeholder) => h("input", { name, value, placeholder, required: true, readonly: ModifyIndex > 0 });
+  const input = (name, value, placeholder) =>
+    h("input", { name, value, placeholder, required: true, readonly: ModifyIndex > 0 });
   const fields = h(
     "div.body.stack",
-    h("div.halves", field("Path", input("path", Path, "nomad/jobs/web")), field("Namespace", input("namespace", Namespace))),
+    h(
+      "div.halves",
+      field("Path", input("path", Path, "nomad/jobs/web")),
+      field("Namespace", input("namespace", Namespace)),
+    ),
     items,
     problem,
-    row(button("Add an item", () => items.append(item(["", ""]))), h("span.grow"), h("button.primary", "Save")),
+    row(
+      button("Add an item", () => items.append(item(["", ""]))),
+      h("span.grow"),
+      h("button.primary", "Save"),
+    ),
   );
-  draw(page.top, [heading(Path ? `Edit ${Path}` : "New variable", { trail: trail() }), h("section.card", form(save, fields))]);
+  draw(page.top, [
+    heading(Path ? `Edit ${Path}` : "New variable", { trail: trail() }),
+    h("section.card", form(save, fields)),
+  ]);
 }

@@ -44,7 +44,10 @@ function ask(page, { label, question, details, done, work, kind }) {
       yes.disabled = false;
     }
   };
-  const choices = row(button("Cancel", () => dialog.close()), yes);
+  const choices = row(
+    button("Cancel", () => dialog.close()),
+    yes,
+  );
   const dialog = h("dialog", { "aria-label": question }, form(submit, h("h2", question), details(), problem, choices));
   dialog.addEventListener("close", () => dialog.remove());
   page.signal.addEventListener("abort", () => dialog.close());

@@ -23,7 +23,10 @@ export const checkbox = (label, attributes) => h("label.check", h("input", { typ
 export const notice = (tone, ...content) => h("div.notice", { class: tone, role: tone === "bad" && "alert" }, content);
 
 /** Sets the commands in a server's sentence, which it puts between backticks, as code. */
-export const prose = (text) => sentence(text).split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const prose = (text) =>
+  sentence(text)
+    .split("`")
+    .map((part, at) => (at % 2 ? h("code", part) : part));
 
 export function when(time) {
   const date = toDate(time);
@@ -32,7 +35,14 @@ export function when(time) {
 
 export function moment(time) {
   const date = toDate(time);
-  const style = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+  const style = {
+    month: "short",
+    day: "numeric",
+    hour: "2-digit",
+    minute: "2-digit",
+    second: "2-digit",
+    hourCycle: "h23",
+  };
   return date && h("time", { datetime: date.toISOString() }, date.toLocaleString(undefined, style));
 }
 
@@ -43,7 +53,12 @@ export function heading(title, { trail = [], status, actions } = {}) {
     "header.heading",
     h(
       "div",
-      trail.length > 0 && h("nav.trail", { "aria-label": "Breadcrumbs" }, trail.map((step) => h("span", step))),
+      trail.length > 0 &&
+        h(
+          "nav.trail",
+          { "aria-label": "Breadcrumbs" },
+          trail.map((step) => h("span", step)),
+        ),
       row(h("h1", title), status),
     ),
     row(actions),
@@ -63,15 +78,27 @@ export function card(title, content, actions) {
 /** Labelled values. Those that are empty are left out. */
 export function facts(values) {
   const given = Object.entries(values).filter(([, value]) => value || value === 0);
-  return h("dl.facts", given.map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+  return h(
+    "dl.facts",
+    given.map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );
 }
 
 export const stat = (label, value, detail) => h("div.stat", muted(label), h("strong", value), detail);
-export const empty = (title, ...advice) => h("div.empty", h("strong", title), advice.map((part) => h("p", part)));
+export const empty = (title, ...advice) =>
+  h(
+    "div.empty",
+    h("strong", title),
+    advice.map((part) => h("p", part)),
+  );
 
 export function failure(error) {
   const back = link("/ui/jobs", "Go to jobs");
-  const signIn = buttonLink("Sign in", `/ui/settings/tokens?${new URLSearchParams({ then: location.pathname })}`, "primary");
+  const signIn = buttonLink(
+    "Sign in",
+    `/ui/settings/tokens?${new URLSearchParams({ then: location.pathname })}`,
+    "primary",
+  );
   const [title, advice] = { 403: ["This needs a token that allows it", signIn], 404: ["Not found", back] }[
     error.status
   ] ?? ["This cannot be shown", "Steppe keeps trying."];

@@ -17,7 +17,9 @@ export function deploymentCard(page, deployment) {
     group.Promoted ? "promoted" : `${group.PlacedCanaries?.length ?? 0} of ${group.DesiredCanaries} placed`;
   const columns = [
     column("Group", (group) => group.name),
-    column("Healthy", (group) => h("div.meter.wide", progress(healthy(group), "good"), healthy(group).map(number).join(" of "))),
+    column("Healthy", (group) =>
+      h("div.meter.wide", progress(healthy(group), "good"), healthy(group).map(number).join(" of ")),
+    ),
     column("Canaries", (group) => (group.DesiredCanaries ? canaries(group) : muted("none"))),
     numberColumn("Placed", (group) => group.PlacedAllocs),
     numberColumn("Unhealthy", (group) => group.UnhealthyAllocs),
@@ -32,14 +34,16 @@ export function deploymentCard(page, deployment) {
 }
 
 function controls(page, deployment, groups) {
-  const steer = (verb, body) => put(path`deployment/${verb}/${deployment.ID}`, body, { namespace: deployment.Namespace });
+  const steer = (verb, body) =>
+    put(path`deployment/${verb}/${deployment.ID}`, body, { namespace: deployment.Namespace });
   const paused = deployment.Status === "paused";
   const reverts = groups.some((group) => group.AutoRevert);
   return [
     action(page, paused ? "Resume" : "Pause", paused ? "Resumed" : "Paused", () => steer("pause", { Pause: !paused })),
     confirmed(page, "Fail", {
       question: `Fail the deployment of ${deployment.JobID}?`,
-      details: () => h("p", reverts ? "The job goes back to its last stable version." : "The rollout stops where it is."),
+      details: () =>
+        h("p", reverts ? "The job goes back to its last stable version." : "The rollout stops where it is."),
       done: "The deployment has failed",
       work: () => steer("fail"),
     }),

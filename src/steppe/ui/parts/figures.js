@@ -9,7 +9,10 @@ const colour = (state) => (state === "canary" ? "canary" : toneOf(state));
 
 /** `counts` maps a replica's state to how many are in it. */
 export function stateBar(counts) {
-  const label = present(counts).map((state) => `${counts[state]} ${state}`).join(", ") || "no replicas";
+  const label =
+    present(counts)
+      .map((state) => `${counts[state]} ${state}`)
+      .join(", ") || "no replicas";
   const part = (state) => h("i", { class: colour(state), style: { "flex-grow": counts[state] } });
   return h("div.bar", { role: "img", "aria-label": label, title: label }, present(counts).map(part));
 }

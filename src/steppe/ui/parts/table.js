@@ -14,7 +14,11 @@ export const numberColumn = (title, key, format = number) => column(title, (item
 
 export function plainTable(columns, items, header = ({ title, kind }) => h("th", { class: kind }, title)) {
   const shown = columns.filter(Boolean);
-  const line = (item) => h("tr", shown.map(({ cell, kind }) => h("td", { class: kind }, cell(item))));
+  const line = (item) =>
+    h(
+      "tr",
+      shown.map(({ cell, kind }) => h("td", { class: kind }, cell(item))),
+    );
   return h("div.scroll", h("table", h("thead", h("tr", shown.map(header))), h("tbody", items.map(line))));
 }
 
@@ -29,7 +33,8 @@ export function table(page, columns, items, { name = "", none = empty("Nothing m
   const last = Math.ceil(items.length / PAGE_ROWS) - 1;
   const at = Math.max(0, Math.min(Math.trunc(page.param(pageParam)) || 0, last));
   const header = (each) => {
-    const onclick = () => page.set({ [sortParam]: order === each.title ? `-${each.title}` : each.title, [pageParam]: 0 });
+    const onclick = () =>
+      page.set({ [sortParam]: order === each.title ? `-${each.title}` : each.title, [pageParam]: 0 });
     const attributes = { class: each.kind, "aria-sort": each === by && (sign > 0 ? "ascending" : "descending") };
     return h("th", attributes, each.key ? h("button", { type: "button", onclick }, each.title) : each.title);
   };

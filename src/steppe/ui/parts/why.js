@@ -15,13 +15,23 @@ export function whyCard(replicas) {
 }
 
 function explanation(replica) {
-  const near = (node) => h("li", nodeLink(node.NodeID, node.NodeName), muted(": ", node.Lacks.join("; ")));
+  const near = (node) => [
+    h("dt", nodeLink(node.NodeID, node.NodeName)),
+    h(
+      "dd",
+      node.Lacks.map((lack) => h("p", lack)),
+    ),
+  ];
   return h(
     "div.body.stack",
-    row(badge(replica.State), h("strong", replica.Name), replica.Count > 1 && muted(`and ${number(replica.Count - 1)} more`)),
+    row(
+      badge(replica.State),
+      h("strong", replica.Name),
+      replica.Count > 1 && muted(`and ${number(replica.Count - 1)} more`),
+    ),
     h("p", prose(replica.WaitsFor)),
     replica.Requirements.length > 0 && funnel(replica.NodesConsidered, replica.Requirements),
-    replica.Nearest.length > 0 && h("div", h("h3", "Nearest nodes"), h("ul", replica.Nearest.map(near))),
+    replica.Nearest.length > 0 && h("div", h("h3", "Nearest nodes"), h("dl.nearest", replica.Nearest.map(near))),
     replica.Remedy && notice("accent", h("strong", "What would help: "), prose(replica.Remedy)),
   );
 }
@@ -35,7 +45,11 @@ export function funnel(total, requirements) {
       "li",
       { class: removed > 0 && "bites" },
       h("span", label),
-      h("div.bar", left > 0 && h("i.accent", { style: width(left) }), removed > 0 && h("i.cut", { style: width(removed) })),
+      h(
+        "div.bar",
+        left > 0 && h("i.accent", { style: width(left) }),
+        removed > 0 && h("i.cut", { style: width(removed) }),
+      ),
       h("span.removed", removed > 0 && `−${number(removed)}`),
       h("span.left", `${number(left)} left`),
     );
