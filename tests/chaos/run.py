@@ -81,8 +81,9 @@ def run(faults, seed):
         load.settle()
         found = list(load.violations())
         found += [f"{a.name} logged a fault" for a in (*made.servers, *made.clients) if "Traceback (most" in a.log]
+        print(load.summary())
         assert not found, f"seed {seed}:\n" + "\n".join(found[:20])
-        return f"{faults} faults, {load.summary()}: nothing was lost or doubled"
+        return f"After {faults} faults, nothing was lost or doubled"
 
 
 if __name__ == "__main__":

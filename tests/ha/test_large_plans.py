@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from steppe.agent.fleet_documents import _registration
-from steppe.model.record import replace
+from steppe.model.record import HOUR_NS, replace
 from steppe.server import nodes
 from steppe.server.admission import read_job
 from steppe.server.cluster.work import RemoteDesk
@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 
 @contextlib.asynccontextmanager
 async def serving(etcd, name):
-    server = Server(AgentConfig(name=name, server=ServerConfig(etcd=EtcdConfig())), etcd.journal("/large"))
+    settings = ServerConfig(etcd=EtcdConfig(), heartbeat_grace_ns=HOUR_NS)  # The nodes send no heartbeats.
+    server = Server(AgentConfig(name=name, server=settings), etcd.journal("/large"))
     await server.open()
     server.member = replace(server.member, address=f"127.0.0.1:{await server.clients.listen('127.0.0.1', 0)}")
     async with running(server.run()):
@@ -39,7 +40,7 @@ def add_nodes(tx, count):
                 "Attributes": {"driver.raw_exec": "1"},
                 "Drivers": {"raw_exec": {"Detected": True, "Healthy": True}},
                 "NodeResources": {
-                    "Cpu": {"CpuShares": 64_000},
+                    "Cpu": {"CpuShares": 64_050},
                     "Memory": {"MemoryMB": 1 << 18},
                     "Disk": {"DiskMB": 1 << 20},
                 },
@@ -49,7 +50,8 @@ def add_nodes(tx, count):
 
 
 def submit(tx, server, name, count):
-    task = {"Name": "t", "Driver": "raw_exec", "Config": {"command": "true"}}
+    cpu = 100 if count > 100 else 10  # The small jobs fit in what the large one leaves, so that no plan is refused.
+    task = {"Name": "t", "Driver": "raw_exec", "Config": {"command": "true"}, "Resources": {"CPU": cpu}}
     document = {"ID": name, "Type": "batch", "TaskGroups": [{"Name": "g", "Count": count, "Tasks": [task]}]}
     register_job(tx, read_job(tx, document, server.config), server.config, privileged=True)
 

@@ -115,8 +115,13 @@ class _Dispatcher:
         """A write runs to its end even if its caller hangs up."""
         task = asyncio.create_task(work)
         self._writes.add(task)
-        task.add_done_callback(self._writes.discard)
+        task.add_done_callback(self._write_ended)
         return asyncio.shield(task)
+
+    def _write_ended(self, task: asyncio.Task[Any]) -> None:
+        self._writes.discard(task)
+        if not task.cancelled():
+            task.exception()  # A refusal that nobody waits for any more is no fault.
 
 
 def _vouched_for(asker: AskTheServer, respond: Responder) -> Responder:

@@ -30,7 +30,8 @@ async def serve(channel: Channel[bytes, bytes], protocol_factory: Callable[[], a
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     receiving = asyncio.create_task(_receive(channel, writer))
     try:
-        await asyncio.get_running_loop().connect_accepted_socket(protocol_factory, theirs)
+        # If this is cancelled half way, uvloop closes the socket and never tells the protocol.
+        await asyncio.shield(asyncio.get_running_loop().connect_accepted_socket(protocol_factory, theirs))
         await _send(reader, channel)
     finally:
         writer.transport.abort()
