@@ -55,8 +55,10 @@ async def read_node(call: Call) -> Json:
 @ROUTES.get("/v1/overview/volumes", "List volumes with their owners and attachments", READ_VOLUMES, *LIST_PARAMS)
 async def list_volumes(call: Call) -> web.StreamResponse:
     def rows(view: View) -> Iterator[CsiVolume | HostVolume]:
-        for table in (ALLOCS, NODES, ATTACHMENTS, CLAIMS):
-            view.size(table)
+        view.size(ALLOCS)  # A blocking query wakes for what is read here.
+        view.size(NODES)
+        view.size(ATTACHMENTS)
+        view.size(CLAIMS)
         return readable(view.rows(CSI_VOLUMES), view.rows(HOST_VOLUMES))
 
     def readable(csi: Iterable[CsiVolume], host: Iterable[HostVolume]) -> Iterator[CsiVolume | HostVolume]:

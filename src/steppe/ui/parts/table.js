@@ -4,6 +4,8 @@ import { number, sentence } from "../lib/format.js";
 import { empty, muted, row, select } from "./basics.js";
 
 export const PAGE_ROWS = 50;
+const TYPING_MS = 150; // A search waits for a pause, so that a large fleet is not drawn for each letter.
+let typing;
 const collator = new Intl.Collator("en", { numeric: true });
 export const compare = (a, b) => (typeof a === "number" ? a - b : collator.compare(a, b));
 
@@ -64,7 +66,10 @@ export function serverPager(page, headers) {
 }
 
 export function searchBox(page, label, change = (q) => page.set({ q, page: 0 })) {
-  const oninput = (event) => change(event.target.value);
+  const oninput = ({ target }) => {
+    clearTimeout(typing);
+    typing = setTimeout(() => page.signal.aborted || change(target.value), TYPING_MS);
+  };
   return h("input", { type: "search", placeholder: label, "aria-label": label, value: page.param("q"), oninput });
 }
 
