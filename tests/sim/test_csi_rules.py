@@ -8,10 +8,10 @@ from steppe.client.volumes.plugins import fingerprint, probe
 from steppe.csi import wire_pb2 as wire
 from steppe.csi.protocol import Code, PluginError
 from steppe.errors import Conflict, Invalid
-from steppe.model.volume import Secrets
+from steppe.model.volume import Capability, Secrets, reaches
 from tests.sim.backend import Fault
 from tests.sim.cluster import job
-from tests.sim.storage import StorageCluster, csi
+from tests.sim.storage import ONE, StorageCluster, csi
 
 READER = "multi-node-reader-only"
 
@@ -73,6 +73,69 @@ def test_every_error_is_retried_or_shown_as_final(sim, code):
     sim.stop("db")
     sim.wait(3)
     assert sim.backend.count("NodeUnstageVolume") == 1 and not sim.leftovers()
+
+
+def test_the_plugins_context_reaches_every_call_and_outlives_an_update(sim):
+    able(sim)
+    context = sim.csi_volume("v", context={"a": "b"}).context
+    more = (Capability(ONE, "file-system"), Capability(READER, "file-system"))
+    sim.backend.replies["ValidateVolumeCapabilities"] = wire.Validated()
+    sim.csi_volume("v", context={"a": "b"}, capabilities=more)
+    sim.run(job("db", group=csi("v")))
+    sim.wait(3)
+    assert "disk" in context
+    for call in ("ValidateVolumeCapabilities", "ControllerPublishVolume", "NodeStageVolume", "NodePublishVolume"):
+        assert [dict(request.volume_context) for request in sim.backend.requests(call)] == [context]
+
+
+def test_a_volume_of_unknown_size_is_expanded_when_asked(sim):
+    able(sim, "EXPAND_VOLUME", "ONLINE")
+    assert sim.csi_volume("v").capacity_bytes == 0
+    assert sim.csi_volume("v", capacity_min_bytes=20).capacity_bytes == 20
+
+
+def test_a_volumes_secrets_reach_every_call_that_takes_them(sim):
+    able(sim)
+    sim.csi_volume("v", secrets=Secrets({"key": "abc"}))
+    sim.csi_volume("v")
+    sim.run(job("db", group=csi("v")))
+    sim.wait(3)
+    sim.stop("db")
+    sim.wait(3)
+    sim.do(sim.volumes.csi.delete(("default", "v"), Secrets()))
+    sent = [dict(request.secrets) for _, _, request in sim.backend.calls if hasattr(request, "secrets")]
+    assert sent == [{"key": "abc"}] * 6
+
+
+def test_not_found_is_no_detach(sim):
+    able(sim)
+    sim.csi_volume("v")
+    sim.run(job("db", group=csi("v")))
+    sim.wait(3)
+    sim.backend.faults["ControllerUnpublishVolume"] = Fault(Code.NOT_FOUND)
+    sim.stop("db")
+    sim.wait(10)
+    assert [link.state for link in sim.links()] == ["detaching"] and sim.backend.count("ControllerUnpublishVolume") > 2
+
+
+def test_topology_keys_are_compared_without_case_and_values_with():
+    assert reaches({"Zone": "a"}, ({"zone": "a"},)) and not reaches({"zone": "A"}, ({"zone": "a"},))
+
+
+@pytest.mark.parametrize(
+    ("mode", "parameter", "flag", "cause"),
+    [
+        ("single-node-single-writer", "", "", "cannot be made"),
+        (ONE, "x" * 4096, "", "parameters are over 4096"),
+        (ONE, "", "x" * 4097, "flags are over 4096"),
+    ],
+    ids=["mode", "parameters", "flags"],
+)
+def test_a_job_cannot_ask_for_what_a_plugin_need_not_accept(sim, mode, parameter, flag, cause):
+    settings = f'mount_options {{ mount_flags = ["{flag}"] }}\ncreate {{\nparameters = {{ a = "{parameter}" }}'
+    volume = csi("v", mode, per_alloc=True, create={}).replace("create {", settings)
+    with pytest.raises(Invalid, match=cause):
+        sim.run(job("db", group=volume))
 
 
 def test_a_member_of_a_group_snapshot_is_not_deleted(sim):

@@ -9,14 +9,14 @@ from steppe.errors import Conflict, Invalid, Unavailable
 from steppe.model.alloc import ClientStatus
 from steppe.model.cluster import Namespace
 from steppe.model.record import replace
-from steppe.model.volume import Capability, Secrets
+from steppe.model.volume import Capability, CsiVolume, Secrets
 from steppe.model.volume_attachment import MOVES, Attachment, Event, IllegalMove, State, advance
 from steppe.server import allocs, nodes
 from steppe.state.tables import NAMESPACES
 from steppe.state.volume_waits import alloc_waits, attachment_waits
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
-from tests.sim.storage import MANY, StorageCluster, csi, on_node
+from tests.sim.storage import MANY, ONE, PLUGIN, StorageCluster, csi, on_node
 
 ATTACH, DETACH = "ControllerPublishVolume", "ControllerUnpublishVolume"
 STAGE, PUBLISH = "NodeStageVolume", "NodePublishVolume"
@@ -361,6 +361,26 @@ def test_two_volumes_cannot_share_a_disk(sim):
         sim.do(sim.volumes.csi.create(replace(first, id="w")))
     with pytest.raises(Conflict, match="already registered"):
         sim.do(sim.volumes.csi.register(replace(first, id="w", context={})))
+
+
+def twin(sim, mode, external_id):
+    spec = CsiVolume("twin", "default", PLUGIN, external_id=external_id)
+    return sim.do(sim.volumes.csi.register(replace(spec, capabilities=(Capability(mode, "file-system"),))))
+
+
+@pytest.mark.parametrize(("first", "second"), [(ONE, MANY), ("multi-node-single-writer",) * 2])
+def test_a_second_record_cannot_get_round_the_limit_of_the_first(sim, first, second):
+    with pytest.raises(Conflict, match="already registered"):
+        twin(sim, second, sim.csi_volume("w", mode=first).external_id)
+
+
+def test_a_disk_with_two_records_is_neither_narrowed_nor_deleted(sim):
+    disk = twin(sim, MANY, sim.csi_volume("w", mode=MANY).external_id).external_id
+    with pytest.raises(Conflict, match="already registered"):
+        twin(sim, ONE, disk)
+    with pytest.raises(Conflict, match="deregister"):
+        sim.do(sim.volumes.csi.delete(("default", "w"), Secrets()))
+    assert disk in sim.backend.disks
 
 
 def test_registering_compares_the_confirmed_capabilities(sim):

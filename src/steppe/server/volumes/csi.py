@@ -9,7 +9,7 @@ from steppe.csi import wire_pb2 as wire
 from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import VolumeKind
 from steppe.model.record import replace
-from steppe.model.volume import CsiVolume, Secrets, VolumeKey, VolumeState
+from steppe.model.volume import Access, CsiVolume, Secrets, VolumeKey, VolumeState
 from steppe.server.volumes.checks import check_csi_volume
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
 from steppe.server.volumes.outcomes import forgive
@@ -17,7 +17,7 @@ from steppe.server.volumes.sealing import opened, sealed
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NAMESPACES
 from steppe.state.transaction import Txn
-from steppe.state.volume_rules import csi_users, is_silent
+from steppe.state.volume_rules import csi_users, is_silent, twins_of
 from steppe.state.volume_steps import Action, Step, held_sentence, last_failure
 from steppe.state.volumes import (
     ATTACHMENTS,
@@ -25,7 +25,6 @@ from steppe.state.volumes import (
     CONTROLLED_PLUGINS,
     CONTROLLERS_BY_PLUGIN,
     CSI_VOLUMES,
-    CSI_VOLUMES_BY_EXTERNAL_ID,
     CSI_VOLUMES_BY_NAME,
     NODES_BY_PLUGIN,
 )
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from steppe.server.volumes.service import Volumes
 
 DETACH_WAIT_S = 20
+_UNLIMITED_MODES = (Access.MULTI_NODE_READER, Access.MULTI_NODE_MULTI_WRITER)
 
 
 def find_csi_volume(view: View, key: VolumeKey) -> CsiVolume:
@@ -59,7 +59,7 @@ class CsiVolumes:
         async with self._locks.hold((VolumeKind.CSI, *spec.key)):
             old = self._store.snapshot.get(CSI_VOLUMES, spec.key)
             if old is not None and old.state is not VolumeState.PENDING:
-                await self._update(old, replace(spec, external_id=""))
+                await self._update(old, replace(spec, external_id="", context=old.context | spec.context))
             else:
                 _check_context(self._store.snapshot, spec)
                 self._calls.controller_for(spec).need("CREATE_DELETE_VOLUME", "creating volumes")
@@ -182,14 +182,16 @@ def _add(tx: Txn, spec: CsiVolume) -> None:
     _check_context(tx, spec)
     if tx.get(CSI_VOLUMES, spec.key) is not None:
         raise Conflict(f'a job has just made a volume "{spec.id}"')
-    # Two records of one disk would each allow a writer.
-    single = any(each.access_mode.startswith("single-node") for each in spec.capabilities)
-    for twin in tx.find(CSI_VOLUMES_BY_EXTERNAL_ID, (spec.plugin_id, spec.external_id)) if single else ():
-        # Some plugins take any external ID, and find the data by the context or the parameters.
-        told, known = spec.context | spec.parameters, twin.context | twin.parameters
-        if all(known.get(key, value) == value for key, value in told.items()):
-            raise Conflict(f'external ID "{spec.external_id}" is already registered, as another volume')
+    _check_twins(tx, spec)
     tx.put(CSI_VOLUMES, replace(spec, create_time_ns=tx.now_ns, modify_time_ns=tx.now_ns))
+
+
+def _check_twins(view: View, volume: CsiVolume) -> None:
+    """Two records of one disk would each allow a writer, so neither may promise that there is only one."""
+    for twin in twins_of(view, volume):
+        limited = any(each.access_mode not in _UNLIMITED_MODES for each in (*volume.capabilities, *twin.capabilities))
+        if limited or twin.state is VolumeState.DELETING:
+            raise Conflict(f'external ID "{volume.external_id}" is already registered, as another volume')
 
 
 def _begin_creating(tx: Txn, spec: CsiVolume) -> None:
@@ -228,7 +230,7 @@ def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
         if link.holds and any(each not in spec.capabilities for each in used):
             raise Conflict(f"cannot remove the capability {link.access_mode} while the volume is in use that way")
     size = old.capacity_bytes or old.capacity_min_bytes
-    return replace(
+    volume = replace(
         old,
         capabilities=spec.capabilities,
         fs_type=spec.fs_type,
@@ -237,9 +239,11 @@ def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
         sealed_secrets=spec.sealed_secrets or old.sealed_secrets,
         capacity_min_bytes=spec.capacity_min_bytes or old.capacity_min_bytes,
         capacity_max_bytes=spec.capacity_max_bytes,
-        expanding=spec.capacity_min_bytes > size > 0 or old.expanding,
+        expanding=spec.capacity_min_bytes > size or old.expanding,
         auto_fence=spec.auto_fence,
     )
+    _check_twins(view, volume)
+    return volume
 
 
 def _replace_spec(tx: Txn, volume: CsiVolume) -> None:
@@ -258,7 +262,10 @@ def _check_unused(view: View, volume: CsiVolume, force: bool = False) -> None:
 
 
 def _begin_deleting(tx: Txn, key: VolumeKey) -> None:
-    _check_unused(tx, find_csi_volume(tx, key))
+    volume = find_csi_volume(tx, key)
+    _check_unused(tx, volume)
+    if twins_of(tx, volume):
+        raise Conflict(f'another volume has the data of "{volume.id}" too; `steppe volume deregister` keeps the data')
     change_volume(tx, key, state=VolumeState.DELETING, failure=None)
 
 

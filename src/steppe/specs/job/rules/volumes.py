@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from steppe.model.job.group import TaskGroup
@@ -18,6 +18,7 @@ _SINGLE_NODE: Final = (
 )
 _MULTI_NODE: Final = ("multi-node-reader-only", "multi-node-single-writer", "multi-node-multi-writer")
 _ATTACHMENTS: Final = ("file-system", "block-device")
+_MAX_CSI_BYTES: Final = 4096  # What a plugin need accept in a map, or in its mount flags.
 _OWNER: Final = re.compile(r"[0-9]{1,9}(?::[0-9]{1,9})?")
 _MODE: Final = re.compile(r"0?[0-7]{3,4}")
 
@@ -65,6 +66,8 @@ def _csi(group: TaskGroup, volume: VolumeRequest) -> Iterator[str]:
     yield from one_of("attachment_mode", volume.attachment_mode, _ATTACHMENTS)
     if volume.attachment_mode == "block-device" and volume.mount_options is not None:
         yield "block devices cannot have mount options"
+    if volume.mount_options is not None and _size(volume.mount_options.mount_flags) > _MAX_CSI_BYTES:
+        yield f"the mount flags are over {_MAX_CSI_BYTES} bytes"
     one_user = volume.access_mode in ("single-node-reader-only", "single-node-writer")
     one_writer = volume.access_mode.endswith("single-writer") and not volume.read_only
     if (one_user or one_writer) and group.count > 1 and not volume.per_alloc:
@@ -76,12 +79,20 @@ def _create(volume: VolumeRequest, create: VolumeCreate) -> Iterator[str]:
         yield "each replica gets a volume of its own, so the volume needs per_alloc = true"
     if volume.type == "csi" and not create.plugin_id:
         yield "plugin_id is required"
+    if volume.type == "csi" and volume.access_mode in ("single-node-single-writer", "single-node-multi-writer"):
+        yield f"a CSI volume cannot be made {volume.access_mode}; use single-node-writer, which has one writer"
+    if volume.type == "csi" and _size([*create.parameters, *create.parameters.values()]) > _MAX_CSI_BYTES:
+        yield f"the parameters are over {_MAX_CSI_BYTES} bytes"
     if volume.type != "csi" and create.snapshot_id:
         yield "snapshot_id is only for CSI volumes"
     yield from one_of("on_purge", create.on_purge, ("retain", "delete"))
     yield from not_negative(capacity_min=create.capacity_min, capacity_max=create.capacity_max)
     if 0 < create.capacity_max < create.capacity_min:
         yield "capacity_max cannot be less than capacity_min"
+
+
+def _size(texts: Iterable[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
 
 
 def mount_problems(group: TaskGroup, mount: VolumeMount) -> Iterator[str]:
