@@ -55,6 +55,27 @@ def test_a_static_volume_must_be_there_and_writable():
     assert world.places() == ["b"]
 
 
+def test_a_sticky_replica_returns_to_its_static_volume_or_waits():
+    fixed = {"static_volumes": {"data": StaticVolume("/d")}}
+    world = World(node("b", **fixed), node("c", **fixed))
+    assert world.run(using(host(sticky=True), count=3)).queued == {"g": 1}
+    first = world.places()
+    world.stop()
+    world.put(NODES, node("a", cpu=500, memory=256, **fixed))
+    world.run(using(host(sticky=True), count=2))
+    assert world.places() == first == ["b", "c"]
+    world.report(world.live()[:1], ClientStatus.LOST)
+    world.change_node("b", status=NodeStatus.DOWN)
+    assert world.evaluate().queued == {"g": 1} and "on node b, which is down" in world.why()[0].waits_for
+
+
+def test_a_running_replica_keeps_its_static_volume_when_its_claim_is_deleted():
+    world = World(node("a", static_volumes={"data": StaticVolume("/d")}))
+    world.run(using(host(sticky=True)))
+    world.write(lambda tx: tx.delete(CLAIMS, *(claim.key for claim in tx.ordered(CLAIMS))))
+    assert world.run(using(host(sticky=True), count=2)).queued == {"g": 1}
+
+
 def test_each_index_keeps_its_volume_through_scaling_and_stops():
     world = with_data("a", "b", "c", "d")
     world.run(using(host(sticky=True), count=3))

@@ -70,11 +70,9 @@ def flags_purpose(key: VolumeKey) -> str:
 
 
 class Maker(Record, frozen=True):
-    """The `volume` block whose `create` made a volume, and the node that the scheduler had chosen."""
+    """The job whose `create` block made a volume, and the node that the scheduler had chosen."""
 
     job_id: str
-    group: str
-    label: str
     node_id: str
 
 
@@ -101,6 +99,11 @@ class HostVolume(Record, frozen=True):
     modify_index: int = 0
 
 
+def static_id(node_id: str, name: str) -> str:
+    """What a claim calls a static volume, which has no ID of its own."""
+    return f"{node_id}/{name}"
+
+
 class StickyClaim(Record, frozen=True):
     """Ties one replica's `volume` block, `label`, to one host volume."""
 
@@ -122,6 +125,10 @@ class StickyClaim(Record, frozen=True):
     @property
     def key(self) -> tuple[str, str, str, str]:
         return self.namespace, self.job_id, self.group, self.volume_id
+
+    @property
+    def static(self) -> bool:
+        return self.volume_id == static_id(self.node_id, self.volume_name)
 
 
 class CsiVolume(Record, frozen=True):

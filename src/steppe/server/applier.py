@@ -13,7 +13,7 @@ from steppe.model.slot import slot_key
 from steppe.server.evals import settle_eval, wake_jobs
 from steppe.server.sources import Pacer
 from steppe.server.store import Store
-from steppe.server.volumes.hooks import bind_volumes, volume_conflict
+from steppe.server.volumes.hooks import Arriving, bind_volumes, volume_conflict
 from steppe.state.allocs import add_allocs, make_current, save_allocs, stop_alloc
 from steppe.state.queries import job_of
 from steppe.state.tables import (
@@ -199,12 +199,13 @@ class _Application:
         gone = {ref for ref in versions if self._tx.get(JOB_VERSIONS, version_key(ref)) is None}
         if not refused and not gone and not any(placed.alloc.volumes for placed in placements):
             return placements
+        volumes: Arriving = {}
         return [
             placed
             for placed in placements
             if placed.alloc.node_id not in refused
             and placed.alloc.job not in gone
-            and not (placed.alloc.volumes and volume_conflict(self._tx, placed.alloc, leaving))
+            and not (placed.alloc.volumes and volume_conflict(self._tx, placed.alloc, leaving, volumes))
         ]
 
     def _commit(self, placements: list[Placement]) -> None:

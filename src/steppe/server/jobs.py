@@ -11,7 +11,7 @@ from steppe.model.slot import Ending, Outcome
 from steppe.server.admission import admit
 from steppe.server.evals import add_eval
 from steppe.server.versions import add_version, find_job, find_version, forget_job, prune_versions
-from steppe.server.volumes.hooks import job_purged
+from steppe.server.volumes.hooks import check_claims_kept, job_purged
 from steppe.specs.agent_config import AgentConfig
 from steppe.state.allocs import save_allocs
 from steppe.state.queries import job_ref
@@ -52,6 +52,7 @@ def register_job(
     _check_eval_priority(eval_priority, config)
     if check_index is not None:
         _enforce_index(old, check_index)
+    check_claims_kept(tx, old, job)
     job = old if old is not None and same_spec(old, job) else add_version(tx, job)
     if submission is not None and job is not old:
         size = len(submission.source) + len(submission.variables) + sum(map(len, submission.variable_flags.values()))

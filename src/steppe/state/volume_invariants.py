@@ -44,7 +44,7 @@ def _of_claims(view: View) -> Iterator[str]:
     yield from (f"replica {replica} holds {count} claims" for replica, count in replicas.items() if count > 1)
     for claim in claims:
         volume = view.get(HOST_VOLUMES, claim.volume_id)
-        if volume is None or volume.node_id != claim.node_id:
+        if not claim.static and (volume is None or volume.node_id != claim.node_id):
             yield f"claim {claim.id} names a volume that is not on node {claim.node_id}"
         for alloc in view.find(ALLOCS_BY_VOLUME, (VolumeKind.HOST, claim.namespace, claim.volume_id)):
             sibling = (alloc.job.id, alloc.group) == (claim.job_id, claim.group) and alloc.index != claim.index

@@ -22,7 +22,7 @@ from steppe.model.volume import (
 )
 from steppe.model.volume_attachment import ON_NODE, Attachment
 from steppe.state.snapshot import View
-from steppe.state.tables import JOB_VERSIONS, NODES, version_key
+from steppe.state.tables import ALLOCS_BY_NODE, JOB_VERSIONS, NODES, version_key
 from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
     ATTACHMENTS_BY_NODE,
@@ -30,6 +30,7 @@ from steppe.state.volumes import (
     CLAIMS_BY_VOLUME,
     CSI_ALLOCS_BY_NODE,
     CSI_VOLUMES,
+    CSI_VOLUMES_BY_EXTERNAL_ID,
 )
 
 # A task whose lease ran out has 5 s until it is killed. The rest allows for slow machines and drifting clocks.
@@ -65,6 +66,30 @@ def csi_users(view: View, key: VolumeKey) -> list[Alloc]:
 
 def host_users(view: View, volume: HostVolume) -> list[Alloc]:
     return view.find(ALLOCS_BY_VOLUME, (VolumeKind.HOST, volume.namespace, volume.id))
+
+
+def sibling_on(view: View, replica: SlotKey, node_id: str, kind: VolumeKind, volume_id: str) -> Alloc | None:
+    """Another replica of the group that runs on a host volume. With no claim, it is still on its data."""
+    if kind is VolumeKind.STATIC:
+        users = view.find(ALLOCS_BY_NODE, node_id)
+    else:
+        users = view.find(ALLOCS_BY_VOLUME, (kind, replica[0], volume_id))
+    for alloc in users:
+        is_sibling = (*alloc.job.key, alloc.group) == replica[:3] and alloc.index != replica[3]
+        if alloc.live and is_sibling and any(uses_by(alloc, kind, volume_id)):
+            return alloc
+    return None
+
+
+def twins_of(view: View, volume: CsiVolume) -> list[CsiVolume]:
+    """The other records of the same disk. Some plugins take any external ID, and go by the context or parameters."""
+    told = volume.context | volume.parameters
+    return [
+        other
+        for other in view.find(CSI_VOLUMES_BY_EXTERNAL_ID, (volume.plugin_id, volume.external_id))
+        if other.key != volume.key
+        and all(told.get(key, value) == value for key, value in (other.context | other.parameters).items())
+    ]
 
 
 def is_silent(view: View, node_id: str) -> bool:

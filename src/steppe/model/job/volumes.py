@@ -42,6 +42,11 @@ class VolumeRequest(Block, frozen=True):
         """The volume that the replica with this index uses."""
         return f"{self.source}[{index}]" if self.per_alloc else self.source
 
+    def names(self, volume: str) -> bool:
+        """Whether some index has this volume for its source."""
+        index = volume.rpartition("[")[2].removesuffix("]")
+        return volume == self.source_for(int(index) if index.isdecimal() else 0)
+
 
 class VolumeMount(Block, frozen=True):
     volume: str = ""

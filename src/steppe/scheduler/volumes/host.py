@@ -12,13 +12,13 @@ from steppe.model.job.volumes import VolumeRequest
 from steppe.model.node import Node
 from steppe.model.record import replace
 from steppe.model.slot import SlotKey
-from steppe.model.volume import Access, HostVolume, StickyClaim, Use, VolumeState, offers
+from steppe.model.volume import Access, HostVolume, StickyClaim, Use, VolumeState, offers, static_id
 from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.rules import Rule, is_set, resolve
 from steppe.scheduler.volumes.source import node_state
 from steppe.state.tables import NODES
-from steppe.state.volume_rules import Obstacle, host_obstacle, host_users
+from steppe.state.volume_rules import Obstacle, host_obstacle, sibling_on
 from steppe.state.volumes import CLAIMS_BY_JOB, CLAIMS_BY_VOLUME, HOST_VOLUMES, HOST_VOLUMES_BY_NAME
 
 MISSING: Final = "missing compatible host volumes"
@@ -77,8 +77,9 @@ class HostSource:
         if self.claim is not None:
             ranks = {self.claim.node_id: 0.0}
         else:
-            ranks = {node_id: self._rank(volume) for node_id, volume in self._book.named(self._name).items()}
-            ranks.update(dict.fromkeys(self._fleet.static_volumes.get(self._name, ()), 0.0))
+            ranks = {node_id: self._rank(volume.id) for node_id, volume in self._book.named(self._name).items()}
+            for node_id in self._fleet.static_volumes.get(self._name, ()):
+                ranks[node_id] = self._rank(static_id(node_id, self._name)) if self._sticky else 0.0
         if self._maker is None:
             barrier = np.full(len(self._fleet.nodes), OUT)
         else:
@@ -89,15 +90,13 @@ class HostSource:
         return barrier
 
     def bind(self, node: Node) -> VolumeBinding | Obstacle:
-        request, name = self._request, self._name
-        if self.claim is not None:
-            volume = self._view.get(HOST_VOLUMES, self.claim.volume_id)
+        request, name, claim = self._request, self._name, self.claim
+        if name in node.static_volumes and (claim is None or claim.volume_id == static_id(node.id, name)):
+            return self._bind_static(node)
+        if claim is not None:
+            volume = self._view.get(HOST_VOLUMES, claim.volume_id)
             if volume is None or volume.node_id != node.id:
                 return Obstacle(MISSING, f'the replica\'s own volume "{name}" is not here')
-        elif (static := node.static_volumes.get(name)) is not None:
-            if static.read_only and not request.read_only:
-                return Obstacle(MISSING, f'host volume "{name}" is read-only')
-            return VolumeBinding(self._label, VolumeKind.STATIC, name, request.access_mode, request.read_only)
         else:
             volume = self._book.named(name).get(node.id)
         if volume is None and not (self._maker and self._maker.holds(node)):
@@ -109,10 +108,20 @@ class HostSource:
             self._label, VolumeKind.HOST, volume_id, self._use.access_mode, request.read_only, self._sticky
         )
 
+    def _bind_static(self, node: Node) -> VolumeBinding | Obstacle:
+        request, name = self._request, self._name
+        if node.static_volumes[name].read_only and not request.read_only:
+            return Obstacle(MISSING, f'host volume "{name}" is read-only')
+        if (owner := self._owner_of(node.id, VolumeKind.STATIC, name)) != self._index:
+            return Obstacle(MISSING, f'host volume "{name}" holds the data of index {owner}')
+        return VolumeBinding(self._label, VolumeKind.STATIC, name, request.access_mode, request.read_only, self._sticky)
+
     def take(self, node: Node, binding: VolumeBinding) -> VolumeBinding:
-        if binding.kind is VolumeKind.STATIC:
-            return binding
         book = self._book
+        if binding.kind is VolumeKind.STATIC:
+            if binding.sticky:
+                book.owners[self._group, static_id(node.id, self._name)] = self._index
+            return binding
         if not binding.volume_id:
             named = book.named(self._name)
             if node.id not in named:  # Another block of this replica may have made it.
@@ -155,23 +164,24 @@ class HostSource:
         bound = self.bind(node)
         return bound.sentence if isinstance(bound, Obstacle) and node.schedulable else node_state(node)
 
-    def _rank(self, volume: HostVolume) -> float:
-        return _CLAIMED_BY_OTHERS if self._sticky and self._view.count(CLAIMS_BY_VOLUME, volume.id) else 0.0
+    def _rank(self, volume_id: str) -> float:
+        return _CLAIMED_BY_OTHERS if self._sticky and self._view.count(CLAIMS_BY_VOLUME, volume_id) else 0.0
 
     def _obstacle_of(self, volume: HostVolume) -> Obstacle | None:
         request, book, name = self._request, self._book, f'host volume "{volume.name}" ({volume.id[:8]})'
         if not offers(volume.capabilities, request.access_mode, request.attachment_mode):
             return Obstacle(MISSING, f"{name} does not offer {request.access_mode} {request.attachment_mode}".strip())
-        if self._sticky and self.claim is None and (owner := self._owner_of(volume)) != self._index:
+        if (owner := self._owner_of(volume.node_id, VolumeKind.HOST, volume.id)) != self._index:
             return Obstacle(MISSING, f"{name} holds the data of index {owner}")
         planned = book.planned.get(volume.id, ())
         return host_obstacle(self._view, volume, self._use, self._replica, book.ledger.released, planned)
 
-    def _owner_of(self, volume: HostVolume) -> int:
-        """The replica of this group that claims the volume or runs on it, or else this one."""
-        if (owner := self._book.owners.get((self._group, volume.id))) is not None:
+    def _owner_of(self, node_id: str, kind: VolumeKind, volume_id: str) -> int:
+        """The replica of this group that claims a sticky volume or runs on it, or else this one."""
+        if not self._sticky or self.claim is not None:
+            return self._index
+        claimed_id = static_id(node_id, volume_id) if kind is VolumeKind.STATIC else volume_id
+        if (owner := self._book.owners.get((self._group, claimed_id))) is not None:
             return owner
-        for alloc in host_users(self._view, volume):
-            if alloc.live and (*alloc.job.key, alloc.group) == self._replica[:3] and alloc.index != self._index:
-                return alloc.index
-        return self._index
+        sibling = sibling_on(self._view, self._replica, node_id, kind, volume_id)
+        return self._index if sibling is None else sibling.index

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 
+from steppe.errors import Conflict
 from steppe.model.alloc import Alloc, VolumeBinding, VolumeKind
 from steppe.model.job.job import Job
 from steppe.model.job.volumes import VolumeCreate, VolumeRequest
@@ -15,8 +16,10 @@ from steppe.model.volume import (
     HostVolume,
     Maker,
     StickyClaim,
+    VolumeKey,
     VolumeState,
     reaches,
+    static_id,
 )
 from steppe.state.snapshot import View
 from steppe.state.tables import NODES
@@ -29,10 +32,11 @@ from steppe.state.volume_rules import (
     host_obstacle,
     host_users,
     request_of,
+    sibling_on,
+    twins_of,
     use_of,
 )
 from steppe.state.volumes import (
-    ALLOCS_BY_VOLUME,
     ATTACHMENTS,
     ATTACHMENTS_BY_NODE,
     BINDINGS_BY_NODE,
@@ -46,15 +50,25 @@ from steppe.state.volumes import (
     HOST_VOLUMES_BY_NAME,
 )
 
+Arriving = dict[tuple[str, str], set[VolumeKey]]  # By node and plugin.
 
-def volume_conflict(view: View, alloc: Alloc, leaving: Container[str] = ()) -> str | None:
-    """Why a planned allocation cannot have its volumes after all. The one that it replaces counts as leaving."""
-    stopped = _Leaving(leaving, {alloc.previous_id, *alloc.preempted})
+
+def volume_conflict(
+    view: View, alloc: Alloc, leaving: Container[str] = (), arriving: Arriving | None = None
+) -> str | None:
+    """Why a planned allocation cannot have its volumes after all. The one that it replaces counts as leaving.
+
+    `arriving` gathers the CSI volumes of one plan, which count against attach limits together.
+    """
+    stopped, arriving = _Leaving(leaving, {alloc.previous_id, *alloc.preempted}), {} if arriving is None else arriving
     for binding in alloc.volumes:
-        if binding.kind is VolumeKind.STATIC:
-            continue
-        check = _csi_conflict if binding.kind is VolumeKind.CSI else _host_conflict
-        if conflict := check(view, alloc, binding, stopped):
+        if binding.kind is VolumeKind.CSI:
+            conflict = _csi_conflict(view, alloc, binding, stopped, arriving)
+        elif binding.kind is VolumeKind.HOST:
+            conflict = _host_conflict(view, alloc, binding, stopped)
+        else:
+            conflict = _claim_conflict(view, alloc, binding, binding.volume_id) if binding.sticky else None
+        if conflict:
             return conflict
     return None
 
@@ -67,7 +81,9 @@ class _Leaving:
         return any(alloc_id in group for group in self._groups)
 
 
-def _csi_conflict(view: View, alloc: Alloc, binding: VolumeBinding, leaving: Container[str]) -> str | None:
+def _csi_conflict(
+    view: View, alloc: Alloc, binding: VolumeBinding, leaving: Container[str], arriving: Arriving
+) -> str | None:
     key = (alloc.job.namespace, binding.volume_id)
     if (volume := view.get(CSI_VOLUMES, key)) is not None:
         if obstacle := csi_obstacle(view, volume, use_of(binding), slot_key(alloc), leaving):
@@ -81,14 +97,15 @@ def _csi_conflict(view: View, alloc: Alloc, binding: VolumeBinding, leaving: Con
     plugin = node.csi_nodes.get(plugin_id) if node else None
     if plugin is None or not reaches(plugin.topology, topologies):
         return f'the node cannot reach volume "{binding.volume_id}"'
-    if (
-        0
-        < plugin.max_volumes
-        <= view.count(ATTACHMENTS_BY_NODE, alloc.node_id) + view.count(BINDINGS_BY_NODE, alloc.node_id)
-    ):
-        held = csi_volumes_on(view, alloc.node_id, plugin_id, leaving)
+    if not plugin.max_volumes:
+        return None
+    coming = arriving.setdefault((alloc.node_id, plugin_id), set())
+    at_most = view.count(ATTACHMENTS_BY_NODE, alloc.node_id) + view.count(BINDINGS_BY_NODE, alloc.node_id)
+    if at_most + len(coming) >= plugin.max_volumes:
+        held = csi_volumes_on(view, alloc.node_id, plugin_id, leaving) | coming
         if key not in held and len(held) >= plugin.max_volumes:
             return f"the node has all the volumes that plugin {plugin_id} allows"
+    coming.add(key)
     return None
 
 
@@ -110,38 +127,63 @@ def _host_conflict(view: View, alloc: Alloc, binding: VolumeBinding, leaving: Co
 
 
 def _claim_conflict(view: View, alloc: Alloc, binding: VolumeBinding, name: str) -> str | None:
-    claim = view.get(CLAIMS, (*alloc.job.key, alloc.group, binding.volume_id))
+    claim = view.get(CLAIMS, _claim_key(alloc, binding))
     if claim is not None:
         return None if claim.index == alloc.index else f"{describe_claim(claim)} holds the volume"
     wanted = (alloc.group, alloc.index, name)
     for claim in view.find(CLAIMS_BY_JOB, alloc.job.key):
         if (claim.group, claim.index, claim.volume_name) == wanted:
             return f"{describe_claim(claim)} ties the replica to another volume"
-    for other in view.find(ALLOCS_BY_VOLUME, (VolumeKind.HOST, alloc.job.namespace, binding.volume_id)):
-        # A running replica whose claim was deleted is still on its data.
-        if other.live and (other.job.key, other.group) == (alloc.job.key, alloc.group) and other.index != alloc.index:
-            return f"{other.name} runs on the volume"
-    return None
+    sibling = sibling_on(view, slot_key(alloc), alloc.node_id, binding.kind, binding.volume_id)
+    return None if sibling is None else f"{sibling.name} runs on the volume"
+
+
+def _claim_key(alloc: Alloc, binding: VolumeBinding) -> tuple[str, str, str, str]:
+    static = binding.kind is VolumeKind.STATIC
+    return *alloc.job.key, alloc.group, static_id(alloc.node_id, binding.volume_id) if static else binding.volume_id
 
 
 def bind_volumes(tx: Txn, job: Job, allocs: Iterable[Alloc]) -> None:
     """Records the volumes that new allocations make, and their sticky claims."""
     for alloc in allocs:
         for binding in alloc.volumes:
+            name = binding.volume_id
             if binding.kind is VolumeKind.CSI:
-                if tx.get(CSI_VOLUMES, (job.namespace, binding.volume_id)) is None:
+                if (csi := tx.get(CSI_VOLUMES, (job.namespace, binding.volume_id))) is None:
                     _make_csi_volume(tx, alloc, binding)
+                elif create := _mended_recipe(tx, alloc, binding, csi):
+                    mended = replace(csi, **_settings(create), snapshot_id=create.snapshot_id)
+                    if mended != csi:  # A request that was refused is not sent again unchanged.
+                        tx.put(CSI_VOLUMES, replace(mended, failure=None))
             elif binding.kind is VolumeKind.HOST:
-                volume = tx.get(HOST_VOLUMES, binding.volume_id) or _make_host_volume(tx, alloc, binding)
-                if binding.sticky:
-                    _claim(tx, alloc, binding, volume)
+                host = tx.get(HOST_VOLUMES, binding.volume_id) or _make_host_volume(tx, alloc, binding)
+                if create := _mended_recipe(tx, alloc, binding, host):
+                    tx.put(HOST_VOLUMES, replace(host, **_settings(create)))
+                name = host.name
+            if binding.sticky:
+                _claim(tx, alloc, binding, name)
+
+
+def _mended_recipe(
+    view: View, alloc: Alloc, binding: VolumeBinding, volume: CsiVolume | HostVolume
+) -> VolumeCreate | None:
+    """The job's `create` block as it is now, for a volume of its own that the plugin has failed to make."""
+    if volume.state is not VolumeState.PENDING or volume.failure is None or volume.maker is None:
+        return None
+    request = request_of(view, alloc, binding.label)
+    return request.create if request and volume.maker.job_id in ("", alloc.job.id) else None
+
+
+def _settings(create: VolumeCreate) -> dict[str, object]:
+    sizes = {"capacity_min_bytes": create.capacity_min, "capacity_max_bytes": create.capacity_max}
+    return {"parameters": create.parameters, **sizes}
 
 
 def _recipe(view: View, alloc: Alloc, binding: VolumeBinding) -> tuple[VolumeRequest, VolumeCreate, Maker]:
     request = request_of(view, alloc, binding.label)
     if request is None or request.create is None:
         raise KeyError(f"{alloc.name} was placed on volume {binding.volume_id}, which does not exist")
-    return request, request.create, Maker(alloc.job.id, alloc.group, binding.label, alloc.node_id)
+    return request, request.create, Maker(alloc.job.id, alloc.node_id)
 
 
 def _make_csi_volume(tx: Txn, alloc: Alloc, binding: VolumeBinding) -> None:
@@ -190,18 +232,19 @@ def _make_host_volume(tx: Txn, alloc: Alloc, binding: VolumeBinding) -> HostVolu
     return tx.put(HOST_VOLUMES, volume)
 
 
-def _claim(tx: Txn, alloc: Alloc, binding: VolumeBinding, volume: HostVolume) -> None:
-    held = tx.get(CLAIMS, (*alloc.job.key, alloc.group, volume.id))
+def _claim(tx: Txn, alloc: Alloc, binding: VolumeBinding, name: str) -> None:
+    key = _claim_key(alloc, binding)
+    held = tx.get(CLAIMS, key)
     claim = StickyClaim(
         id=held.id if held else tx.new_id(),
         namespace=alloc.job.namespace,
         job_id=alloc.job.id,
         group=alloc.group,
-        volume_id=volume.id,
+        volume_id=key[3],
         index=alloc.index,
         label=binding.label,
-        volume_name=volume.name,
-        node_id=volume.node_id,
+        volume_name=name,
+        node_id=alloc.node_id,
         alloc_id=alloc.id,
         access_mode=use_of(binding).access_mode,
         read_only=binding.read_only,
@@ -209,27 +252,43 @@ def _claim(tx: Txn, alloc: Alloc, binding: VolumeBinding, volume: HostVolume) ->
     tx.put(CLAIMS, claim)
 
 
+def check_claims_kept(view: View, old: Job | None, job: Job) -> None:
+    """Claims go by the group's name, so a renamed group would start on empty volumes, or with its data shuffled."""
+    claims = view.find(CLAIMS_BY_JOB, job.key)
+    held = {(claim.group, claim.volume_name) for claim in claims}
+    newcomers = [group for group in job.task_groups if not (old and old.group(group.name))]
+    for claim in (claim for claim in claims if job.group(claim.group) is None):
+        for group in newcomers:
+            wants = any(each.sticky and each.source == claim.volume_name for each in group.volumes.values())
+            if wants and (group.name, claim.volume_name) not in held:
+                raise Conflict(
+                    f'group "{group.name}" would start without the data that group "{claim.group}" keeps on host '
+                    f'volume "{claim.volume_name}". Keep the name "{claim.group}", or give up each of its claims: '
+                    f"`steppe volume claim delete {claim.id}`"
+                )
+
+
 def job_purged(tx: Txn, job: Job) -> int:
     """Deletes the job's claims, and returns how many. Of its data, only what says `on_purge = "delete"` goes."""
     claims = tx.find(CLAIMS_BY_JOB, job.key)
     tx.delete(CLAIMS, *(claim.key for claim in claims))
     for host in tx.find(HOST_VOLUMES_BY_MAKER, job.key):
-        if _goes_with(job, host.maker, host_users(tx, host)) and not tx.count(CLAIMS_BY_VOLUME, host.id):
+        if _goes_with(job, "host", host.name, host_users(tx, host)) and not tx.count(CLAIMS_BY_VOLUME, host.id):
             tx.put(HOST_VOLUMES, replace(host, state=VolumeState.DELETING, failure=None, modify_time_ns=tx.now_ns))
         else:
             tx.put(HOST_VOLUMES, replace(host, maker=host.maker and replace(host.maker, job_id="")))
     for csi in tx.find(CSI_VOLUMES_BY_MAKER, job.key):
-        if _goes_with(job, csi.maker, csi_users(tx, csi.key)):
+        if _goes_with(job, "csi", csi.id, csi_users(tx, csi.key)) and not twins_of(tx, csi):
             tx.put(CSI_VOLUMES, replace(csi, state=VolumeState.DELETING, failure=None, modify_time_ns=tx.now_ns))
         else:  # A later job of this name did not make it, and so cannot take it along.
             tx.put(CSI_VOLUMES, replace(csi, maker=csi.maker and replace(csi.maker, job_id="")))
     return len(claims)
 
 
-def _goes_with(job: Job, maker: Maker | None, users: list[Alloc]) -> bool:
-    group = job.group(maker.group) if maker else None
-    request = group.volumes.get(maker.label) if group and maker else None
-    if request is None or request.create is None or request.create.on_purge != "delete":
+def _goes_with(job: Job, kind: str, name: str, users: list[Alloc]) -> bool:
+    """Only if the job as it is now names the volume, and says to delete it wherever it says how to make it."""
+    requests = (request for group in job.task_groups for request in group.volumes.values() if request.type == kind)
+    if {request.create.on_purge for request in requests if request.create and request.names(name)} != {"delete"}:
         return False
     return all(alloc.job.key == job.key for alloc in users if alloc.live)
 
