@@ -72,7 +72,10 @@ def test_a_static_volume_takes_a_sub_path_an_owner_and_a_mode(cluster):
 
 
 def test_a_task_never_starts_on_a_volume_whose_folder_is_gone(cluster):
-    Path(create(cluster, "gone")["HostPath"]).rmdir()
+    volume = create(cluster, "gone")
+    Path(volume["HostPath"]).rmdir()
+    with pytest.raises(ApiError, match="is gone"):
+        create(cluster, "gone", ID=volume["ID"])
     assert run_once(cluster, "gone", "gone", "true")["ClientStatus"] == "failed"
 
 

@@ -51,7 +51,9 @@ class HostPlugins:
     async def create(self, volume: HostVolume) -> HostVolumeResult:
         self._volumes.mkdir(parents=True, exist_ok=True)
         if volume.plugin_id == MKDIR:
-            return _make_folder(self._volumes / volume.id, volume.parameters)
+            if volume.host_path and not os.path.isdir(volume.host_path):  # A new one would pass for the data.
+                raise Invalid(f"its folder, {volume.host_path}, is gone")
+            return _make_folder(Path(volume.host_path or self._volumes / volume.id), volume.parameters)
         capacity = {"CAPACITY_MIN_BYTES": volume.capacity_min_bytes, "CAPACITY_MAX_BYTES": volume.capacity_max_bytes}
         output = await self._operate("create", volume, {name: str(size) for name, size in capacity.items()})
         if not os.path.isabs(output.path) or not 0 <= output.bytes < 2**63:
