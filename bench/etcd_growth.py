@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.ha.stores import leading, put
 from tests.support.etcd import EtcdCluster
 
-WRITERS = 50
+WRITERS = 500
 STEPS = 10
 ROW_BYTES = 400
 

@@ -39,6 +39,7 @@ from steppe.server.worker import Worker
 from steppe.specs.agent_config import AgentConfig
 from steppe.state.transaction import Txn
 from steppe.version import VERSION
+from steppe.waiting import first_of
 
 if TYPE_CHECKING:
     from steppe.journal.etcd.journal import EtcdJournal
@@ -156,7 +157,8 @@ class Server:
             tasks.create_task(self.store.run())
             while True:
                 try:
-                    await self._lead()
+                    # In a task of its own, because a task group that is failing swallows a cancellation.
+                    await first_of(self._lead())
                 except* Unavailable as errors:
                     log.warning("starting again from the stored state: %s", errors.exceptions[0])
                 await asyncio.sleep(BETWEEN_TERMS_S)

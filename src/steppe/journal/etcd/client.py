@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from google.protobuf.message import DecodeError, Message
@@ -67,10 +67,7 @@ class Etcd:
         while clock() < deadline or attempts < max(2, len(self._addresses)):
             connection = self._connect()
             try:
-                async with asyncio.timeout(timeout_s):
-                    await self._log_in(connection)
-                    method = UnaryUnaryMethod(connection.channel, f"/etcdserverpb.{route}", type(request), reply)
-                    return await method(request, metadata=connection.metadata)
+                return await _apart(self._attempt(connection, route, request, reply), timeout_s)
             except _FAILURES as error:
                 _raise_if_final(error)
                 causes[connection.endpoint] = _cause(error)
@@ -121,14 +118,16 @@ class Etcd:
                         await batches.put(batch.events)
             except _FAILURES as error:
                 cause = _cause(error)
-            await batches.put(JournalError(f"the watch on etcd at {connection.endpoint} ended: {cause}"))
+            if not abandoned:
+                await batches.put(JournalError(f"the watch on etcd at {connection.endpoint} ended: {cause}"))
 
-        receiving = asyncio.create_task(receive())
+        abandoned, receiving = False, asyncio.create_task(receive())
         try:
             while not isinstance(events := await batches.get(), JournalError):
                 yield events
             raise events
         finally:
+            abandoned = True
             receiving.cancel()
 
     def close(self) -> None:
@@ -145,6 +144,11 @@ class Etcd:
         connection.channel.close()
         if connection is self._connection:
             self._connection, self._turn = None, (self._turn + 1) % len(self._addresses)
+
+    async def _attempt(self, connection: _Connection, route: str, request: Message, reply: type[Reply]) -> Reply:
+        await self._log_in(connection)
+        method = UnaryUnaryMethod(connection.channel, f"/etcdserverpb.{route}", type(request), reply)
+        return await method(request, metadata=connection.metadata)
 
     async def _log_in(self, connection: _Connection) -> None:
         if not self.settings.username:
@@ -180,6 +184,19 @@ def written_at(key: bytes, revision: int) -> wire.Compare:
 
 def holds(key: bytes, value: bytes) -> wire.Compare:
     return wire.Compare(target=wire.Compare.VALUE, key=key, value=value)
+
+
+async def _apart(work: Coroutine[Any, Any, Reply], timeout_s: float) -> Reply:
+    """In a task of its own, because grpclib swallows a cancellation that comes as its connection breaks."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    try:
+        await asyncio.wait([task], timeout=timeout_s)
+        if not task.done():
+            raise TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
 
 
 def _raise_if_final(error: Exception) -> None:
