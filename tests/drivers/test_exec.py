@@ -25,7 +25,9 @@ async def test_it_sees_its_folders_and_leaves_nothing_on_the_host(rig):
     await rig.printed("up")
     assert all((rig.alloc_dir / path).exists() for path in ("t/local/a", "t/secrets/b", "alloc/c"))
     assert str(rig.home) not in Path("/proc/self/mounts").read_text()
-    assert (cgroups := list(Path("/sys/fs/cgroup").glob(f"**/steppe*/{handle.launch_id}")))
+    # os.walk passes over the cgroups that other tests remove meanwhile.
+    cgroups = [Path(top, handle.launch_id) for top, names, _ in os.walk("/sys/fs/cgroup") if handle.launch_id in names]
+    assert cgroups and all(cgroup.parent.name.startswith("steppe") for cgroup in cgroups)
     await rig.driver.destroy(handle.launch_id)
     assert not any(path.exists() for path in cgroups)
 

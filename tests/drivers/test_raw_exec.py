@@ -38,7 +38,9 @@ async def test_statistics_without_cgroups_count_orphans(rig, without_cgroups):
 
 async def test_a_task_starts_clean(rig):
     printed = await rig.run("grep -E 'SigIgn|SigBlk' /proc/self/status; ls /proc/self/fd")
-    assert printed.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2", "3"]
+    _, blocked, _, ignored, *descriptors = printed.split()
+    # Signals 32 and 33 are the C library's own. It lets no program reset them, and `make` hands them down ignored.
+    assert (int(blocked, 16), int(ignored, 16) & ~(0b11 << 31), descriptors) == (0, 0, ["0", "1", "2", "3"])
 
 
 async def test_work_dir_and_denied_variables(rig, tmp_path):

@@ -66,13 +66,13 @@ def test_stale_snapshot_double_place(lagging):
 
 @pytest.mark.parametrize("applier_guards", [True, False])
 def test_without_the_wait_index_a_lagging_worker_repeats_itself(lagging, monkeypatch, applier_guards):
-    take = Broker._take
+    take = Broker.take
 
     def forgetful(self):
         delivery = take(self)
         return delivery and dataclasses.replace(delivery, wait_index=delivery.evaluation.create_index)
 
-    monkeypatch.setattr(Broker, "_take", forgetful)
+    monkeypatch.setattr(Broker, "take", forgetful)
     with SimCluster() as sim:
         sim.add_node("n0", memory=1000)
         if not applier_guards:
