@@ -95,7 +95,8 @@ class Servers(Cluster):
     def __init__(self, etcd, count=3, *, server="", settings=""):
         super().__init__()
         lines = etcd.settings(f"/{self.home.name}", self.home / "root.key")
-        settings = f"{settings}\nserver {{\n{lines}{server}\n}}\n"
+        # With TLS or ACLs, an agent would otherwise listen on every address.
+        settings = f'bind_addr = "127.0.0.1"\n{settings}\nserver {{\n{lines}{server}\n}}\n'
         self.server.configure(settings)
         role = "server {\n enabled = true\n}\n"
         self.servers = [self.server, *(Agent(self.home / f"server{n}", role, settings) for n in range(2, count + 1))]
