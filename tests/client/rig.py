@@ -4,7 +4,6 @@ import asyncio
 import json
 
 from steppe.client.client import Client
-from steppe.client.waiting import cancel_all
 from steppe.journal.memory import MemoryJournal
 from steppe.server import jobs
 from steppe.server.server import Server
@@ -13,6 +12,7 @@ from steppe.specs.job.decode import decode_job
 from steppe.specs.jobspec.parse import parse_jobspec
 from steppe.state.invariants import check_transaction
 from steppe.state.tables import ALLOCS, ALLOCS_BY_JOB, NODES
+from steppe.waiting import cancel_all
 from tests.support.cluster import PATIENCE_S, end_processes_under, free_port, unmount_under
 
 NO_RETRIES = 'restart {\n attempts = 0\n mode = "fail"\n}\nreschedule {\n attempts = 0\n unlimited = false\n}\n'

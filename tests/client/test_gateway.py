@@ -6,7 +6,6 @@ import pytest
 from steppe.agent.fleet import SimulatedNode, run_fleet
 from steppe.agent.fleet_documents import read_fleet
 from steppe.client.link import ServerLink
-from steppe.client.waiting import first_of
 from steppe.errors import Conflict, Invalid, PermissionDenied, TooMany, Unavailable
 from steppe.model.alloc import ClientStatus, Report
 from steppe.model.node import NodeStatus
@@ -25,6 +24,7 @@ from steppe.rpc.nodes import (
 from steppe.rpc.transport import dial
 from steppe.server import nodes
 from steppe.state.tables import NODES
+from steppe.waiting import first_of
 from tests.client.rig import job, task, until
 
 

@@ -120,6 +120,8 @@ class Agent:
         self.address, self.data_dir = f"http://127.0.0.1:{self.http}", home / "data"
         self.headers, self.process, self.node_id = {}, None, ""
         home.mkdir(parents=True, exist_ok=True)
+        if "bind_addr" not in role:  # With ACLs or TLS, the default is every interface.
+            role = f'bind_addr = "127.0.0.1"\n{role}'
         (home / "base.hcl").write_text(
             f'name = "{self.name}"\ndata_dir = "{self.data_dir}"\n'
             f"ports {{\n http = {self.http}\n rpc = {self.rpc}\n}}\n{role}\n"

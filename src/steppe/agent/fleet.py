@@ -14,7 +14,6 @@ import uvloop
 from steppe.agent.fleet_documents import read_fleet
 from steppe.client.link import ServerLink
 from steppe.client.session import Session
-from steppe.client.waiting import first_of
 from steppe.errors import Invalid, SteppeError
 from steppe.model.alloc import ENDED, Alloc, ClientStatus, JobRef, Report, TaskPhase, TaskState
 from steppe.model.job.job import Job
@@ -22,6 +21,7 @@ from steppe.model.node import Node
 from steppe.rpc.nodes import REGISTER, Holdings, Orders, Registration, ref_of
 from steppe.rpc.tls import Certificates
 from steppe.specs.agent_files import load_agent_config
+from steppe.waiting import first_of
 
 JOINING_AT_ONCE = 64  # Below a server's default limit on the connections from one address that have not registered.
 SPARE_FILES = 64

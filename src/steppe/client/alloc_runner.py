@@ -15,12 +15,13 @@ from steppe.client.folders import AllocFolder
 from steppe.client.health import Health
 from steppe.client.hooks import AllocHook
 from steppe.client.task_runner import StoredTask, TaskRunner
-from steppe.client.waiting import Background, Changes, first_of, tolerate, within
+from steppe.client.waiting import Background, Changes, tolerate
 from steppe.errors import Conflict, SteppeError
 from steppe.model.alloc import Alloc, ClientStatus, NetworkStatus, Report, TaskEvent, TaskPhase, TaskState
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
 from steppe.model.record import SECOND_NS, Record, replace
+from steppe.waiting import first_of, within
 
 if TYPE_CHECKING:
     from steppe.client.client import Client

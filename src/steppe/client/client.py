@@ -23,7 +23,7 @@ from steppe.client.metadata import Metadata
 from steppe.client.session import Session
 from steppe.client.state import LocalState
 from steppe.client.task_runner import TASKS, StoredTask, TaskRunner
-from steppe.client.waiting import Background, Changes, first_of, tolerate
+from steppe.client.waiting import Background, Changes, tolerate
 from steppe.errors import Invalid, NotFound, SteppeError
 from steppe.model.alloc import ENDED, Alloc, JobRef, Report
 from steppe.model.job.job import Job
@@ -31,6 +31,7 @@ from steppe.model.node import Node
 from steppe.model.record import Record, replace
 from steppe.rpc.nodes import Holdings, Orders, ref_of
 from steppe.specs.agent_config import AgentConfig
+from steppe.waiting import first_of
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from steppe.client.alloc_runner import AllocRunner
 from steppe.client.inspection.usage import fullness
-from steppe.client.waiting import within
 from steppe.errors import Conflict, SteppeError
 from steppe.model.record import MINUTE_NS, SECOND_NS
 from steppe.rpc.allocs import COLLECT_ALL, COLLECT_ALLOC
+from steppe.waiting import within
 
 if TYPE_CHECKING:
     from steppe.client.client import Client

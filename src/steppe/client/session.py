@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from steppe.client.link import ServerLink
-from steppe.client.waiting import first_of, within
 from steppe.errors import Conflict, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import Report
 from steppe.model.node import Node
@@ -15,6 +14,7 @@ from steppe.model.record import replace
 from steppe.rpc.nodes import FETCH_ORDERS, HEARTBEAT, REGISTER, REPORT, Holdings, Lease, Orders, Registration, Reports
 from steppe.rpc.peer import CALL_TIMEOUT_S, Peer
 from steppe.rpc.servers import LIST_SERVERS
+from steppe.waiting import first_of, within
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,12 @@ from steppe.client.environment import TaskEnv
 from steppe.client.events import StepError
 from steppe.client.hooks import TaskHook
 from steppe.client.restarts import Budget, Cause
-from steppe.client.waiting import Background, first_of, tolerate, within
+from steppe.client.waiting import Background, tolerate
 from steppe.errors import Conflict, Invalid, SteppeError
 from steppe.model.alloc import TaskEvent, TaskPhase, TaskState
 from steppe.model.job.task import Task
 from steppe.model.record import SECOND_NS, Record, replace
+from steppe.waiting import first_of, within
 
 if TYPE_CHECKING:
     from steppe.client.alloc_runner import AllocRunner

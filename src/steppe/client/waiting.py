@@ -5,9 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from steppe.waiting import cancel_all as cancel_all
-from steppe.waiting import first_of as first_of
-from steppe.waiting import within as within
+from steppe.waiting import cancel_all
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import contextlib
 
 from steppe.client.drivers.base import ExecSession, Stream
 from steppe.client.hooks import TaskContext
-from steppe.client.waiting import first_of
 from steppe.errors import Conflict, Invalid, NotFound
 from steppe.rpc.allocs import Exec, ExecInput, ExecOutput
 from steppe.rpc.channel import Channel
+from steppe.waiting import first_of
 
 
 async def run_command(task: TaskContext, request: Exec, channel: Channel[ExecOutput, ExecInput]) -> None:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from steppe.client.alloc_runner import AllocRunner
 from steppe.client.inspection import commands, files, logs, usage
 from steppe.client.task_runner import TaskRunner
-from steppe.client.waiting import first_of
 from steppe.errors import Conflict, Invalid, NotFound, PermissionDenied
 from steppe.model.record import replace
 from steppe.rpc import allocs as calls
 from steppe.rpc.allocs import FileChunk
 from steppe.rpc.channel import Channel
+from steppe.waiting import first_of
 
 if TYPE_CHECKING:
     from steppe.client.client import Client

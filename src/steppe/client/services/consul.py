@@ -14,10 +14,11 @@ from steppe.client.services.adverts import SCRIPT, Advert
 from steppe.client.services.consul_documents import CHECK_PREFIX, Json, is_current, owner_of, service_document
 from steppe.client.services.registry import Owner, Results
 from steppe.client.stores.consul import Consul
-from steppe.client.waiting import Changes, within
+from steppe.client.waiting import Changes
 from steppe.errors import Invalid, SteppeError, Unavailable
 from steppe.model.service import Health
 from steppe.rpc.services import CheckResult
+from steppe.waiting import within
 
 log = logging.getLogger(__name__)
 

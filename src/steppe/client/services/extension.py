@@ -9,11 +9,11 @@ from steppe.client.services.consul import ConsulRegistry
 from steppe.client.services.listing import RESULTS, Listing, Shared, declared_by
 from steppe.client.services.registry import Catalogue, Owner
 from steppe.client.stores.consul import Consul
-from steppe.client.waiting import first_of
 from steppe.errors import Invalid
 from steppe.model.record import replace
 from steppe.model.service import USES_CONSUL
 from steppe.rpc.services import READ_CHECKS, CheckReport, CheckResult
+from steppe.waiting import first_of
 
 FAILURE = "Service Failure"
 

@@ -12,9 +12,10 @@ from steppe.client.services.consul import ConsulRegistry
 from steppe.client.services.monitor import consul_results, first_result, monitor, own_results
 from steppe.client.services.probes import Prober
 from steppe.client.services.registry import Catalogue, Owner, Registry
-from steppe.client.waiting import first_of, tolerate
+from steppe.client.waiting import tolerate
 from steppe.model.job.service import Service
 from steppe.rpc.services import CheckReport, CheckResult
+from steppe.waiting import first_of
 
 RESULTS = "check_results"  # Kept over a restart of the agent, so that no instance seems to fail because of it.
 WITHDRAW_WITHIN_S = 5.0

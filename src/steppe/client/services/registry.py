@@ -7,13 +7,14 @@ from typing import NamedTuple, Protocol
 
 from steppe.client.link import ServerLink
 from steppe.client.services.adverts import Advert
-from steppe.client.waiting import Changes, first_of
+from steppe.client.waiting import Changes
 from steppe.errors import SteppeError
 from steppe.model.job.service import ServiceWeights
 from steppe.model.record import replace
 from steppe.model.service import Health, Instance, worst
 from steppe.rpc.peer import Peer
 from steppe.rpc.services import OFFER_SERVICES, CheckResult, Offer
+from steppe.waiting import first_of
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from steppe.client import lifecycle
 from steppe.client.events import LEASE_LOST
 from steppe.client.hooks import AllocContext, AllocHook, Extension, NodeContext
 from steppe.client.launch import stop_after_ns
-from steppe.client.waiting import within
 from steppe.model.record import SECOND_NS
+from steppe.waiting import within
 
 
 class Deadlines(Extension):

@@ -13,11 +13,12 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from steppe.client.waiting import Changes, cancel_all
+from steppe.client.waiting import Changes
 from steppe.errors import SteppeError
 from steppe.model.record import SECOND_NS
 from steppe.rpc.templates import Reader
 from steppe.specs.agent_config import TemplateRetry
+from steppe.waiting import cancel_all
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from steppe.client.services.reading import follow_services
 from steppe.client.stores.consul import Consul
 from steppe.client.stores.feeds import Feed
 from steppe.client.stores.vault import VaultSession
-from steppe.client.waiting import first_of
 from steppe.errors import NotFound, TooLarge
 from steppe.rpc.templates import (
     LONGEST_WAIT_S,
@@ -26,6 +25,7 @@ from steppe.rpc.templates import (
     VariableQuery,
 )
 from steppe.specs.agent_config import TemplateRetry
+from steppe.waiting import first_of
 
 FILE_POLL_S = 2.0
 MAX_FILE_BYTES = 16 << 20

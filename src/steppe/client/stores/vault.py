@@ -9,11 +9,12 @@ from typing import Any
 from urllib.parse import parse_qsl, quote
 
 from steppe.client.stores.http import JsonApi, Tls
-from steppe.client.waiting import Changes, first_of
+from steppe.client.waiting import Changes
 from steppe.errors import Invalid, PermissionDenied, SteppeError, Unavailable
 from steppe.hcl.units import parse_duration
 from steppe.model.record import SECOND_NS
 from steppe.specs.agent_config import VaultConfig
+from steppe.waiting import first_of
 
 TIMEOUT_S = 60.0
 REREAD_S = 300.0  # For a secret that says nothing of when it changes.

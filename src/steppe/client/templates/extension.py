@@ -9,8 +9,8 @@ from steppe.client.hooks import NodeContext, TaskContext, TaskHook
 from steppe.client.reactions import ReactingExtension, ReactingHook, Reaction, run_script
 from steppe.client.stores.reading import Reading
 from steppe.client.templates.target import Outcome, Target
-from steppe.client.waiting import within
 from steppe.errors import Invalid
+from steppe.waiting import within
 
 ENV = RENDERED = "templates"
 FIRST_SCRIPTS = "first change scripts"
