@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import json
+import signal
 import socket
 import subprocess
 import time
 import urllib.request
 
 import msgspec
+import psutil
 
 from tests.support import needs
 from tests.support.cluster import free_port, until
@@ -29,7 +31,7 @@ def call(address, method, path, body=None, headers=None):
 
 @contextlib.contextmanager
 def agent(home, settings="", *, client=False):
-    """Yields the HTTP address and the RPC port of a Nomad server. Stop any jobs before leaving."""
+    """Yields the HTTP address and the RPC port of a Nomad server."""
     http, rpc = free_port(), free_port()
     home.mkdir(parents=True, exist_ok=True)
     (home / "agent.hcl").write_text(
@@ -46,8 +48,15 @@ def agent(home, settings="", *, client=False):
         _await_keyring(address, process, home / "log")
         yield address, rpc
     finally:
+        helpers = []  # Its tasks, executors and log collectors would outlive it.
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signal.SIGSTOP)
+            helpers = psutil.Process(process.pid).children(recursive=True)
         process.kill()
         process.wait()
+        for helper in helpers:
+            with contextlib.suppress(psutil.Error):
+                helper.kill()
 
 
 def register_nodes(address, rpc_port, nodes):
