@@ -32,7 +32,9 @@ def fill(api: Callable[..., Any], seed: int) -> tuple[float, float]:
     for spec in stream(seed):
         path = f"evaluation/{api('PUT', 'jobs', {'Job': spec})['EvalID']}"
         evaluation = until("an evaluation", lambda path=path: (e := api("GET", path))["Status"] != "pending" and e)
-        if evaluation["FailedTGAllocs"]:
+        if evaluation.get("FailedTGAllocs"):
+            if not memory_mb:
+                raise RuntimeError(f"the first job found no place: {evaluation['FailedTGAllocs']}")
             break
         group = spec["TaskGroups"][0]
         memory_mb += group["Count"] * group["Tasks"][0]["Resources"]["MemoryMB"]

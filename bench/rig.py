@@ -37,6 +37,7 @@ def node(number: int, memory_mb: int = 262_144, cpu_mhz: int = 64_000) -> Json:
             "Cpu": {"CpuShares": cpu_mhz, "TotalCpuCores": 1, "ReservableCpuCores": [0]},
             "Memory": {"MemoryMB": memory_mb},
             "Disk": {"DiskMB": 1_000_000},
+            "Networks": [{"Mode": "host", "Device": "eth0", "IP": ip, "MBits": 1000}],
             "NodeNetworks": [{"Mode": "host", "Addresses": [{"Family": "ipv4", "Alias": "default", "Address": ip}]}],
         },
         "ReservedResources": {},
@@ -47,7 +48,12 @@ def node(number: int, memory_mb: int = 262_144, cpu_mhz: int = 64_000) -> Json:
 def job(name: str, count: int, memory_mb: int = 256, cpu_mhz: int = 100, kind: str = "service", **group: Any) -> Json:
     resources = {"CPU": cpu_mhz, "MemoryMB": memory_mb}
     task = {"Name": "t", "Driver": "raw_exec", "Config": {"command": "/bin/true"}, "Resources": resources}
-    return {"ID": name, "Type": kind, "TaskGroups": [{"Name": "g", "Count": count, "Tasks": [task], **group}]}
+    return {
+        "ID": name,
+        "Name": name,
+        "Type": kind,
+        "TaskGroups": [{"Name": "g", "Count": count, "Tasks": [task], **group}],
+    }
 
 
 class Rig:

@@ -94,7 +94,8 @@ def _lost_nodes() -> None:
             with rig.live([node(n) for n in range(1000, 2000)]), rig.pauses() as pauses:
                 doomed.kill()
                 wait_for(lambda: rig.count(jobs, "Lost"))
-                took_s = wait_for(lambda: rig.count(jobs, "Lost") == 10_000 == rig.count(jobs, "Running"))
+                # More than 10,000 are lost: some replacements land on dead nodes that are not yet marked down.
+                took_s = wait_for(lambda: rig.count(jobs, "Lost") >= 10_000 == rig.count(jobs, "Running"))
         print(f"  1,000 nodes lost: 10,000 replaced and running {took_s:.1f} s after the first; pause {_ms(pauses)}")
 
 
