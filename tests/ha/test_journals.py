@@ -73,7 +73,7 @@ async def test_replacing_the_state_wakes_watchers_and_lasts(journal):
         seen = (await store.write(put, "a", "new")).modify_index
         parked = asyncio.create_task(store.query(lambda view: view.need(NAMESPACES, "a").description, seen, 60))
         await asyncio.sleep(0)
-        index = await store.replace_all(saved, 1000)
+        index = await store.replace_all(lambda _: saved, 1000)
         assert index > 1000 and await parked == ("old", index)
         await store.write(put, "c")
     async with leading(journal()) as store:

@@ -4,11 +4,16 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import random
 import tarfile
+import time
 
 import pytest
 
+from steppe.server.snapshots.schedule import _save_if_due
+from steppe.specs.agent_config import SnapshotSchedule
+from steppe.state.snapshot import Snapshot
 from tests.support.cluster import Agent, Cluster, job_text, until
 
 SCRIPT = "echo $$; exec sleep 600"
@@ -134,3 +139,12 @@ def test_from_sqlite_to_etcd_and_back_with_a_task_running(etcd, tmp_path):
             assert cluster.running("web")[0]["ID"] == alloc_id and len(cluster.logs(alloc_id).split()) == 1
             if name == "on-etcd":
                 until("the other server to have it", lambda: len(second.get("jobs?stale")) == 2)
+
+
+def test_a_server_that_lost_its_state_prunes_no_snapshot(tmp_path):
+    backup = tmp_path / "steppe-20200101T000000Z-500.snap"
+    backup.touch()
+    os.utime(backup, (0, 0))
+    for index, survives in ((3, True), (501, False)):
+        _save_if_due(Snapshot(index), time.time_ns(), SnapshotSchedule(retain=1), tmp_path)
+        assert backup.exists() is survives and len(list(tmp_path.iterdir())) == 1

@@ -9,12 +9,22 @@ import sys
 import time
 from pathlib import Path
 
+from aiohttp.http_exceptions import HttpProcessingError
+
 from steppe.api.agent_log import LogFormat, add_handler, parse_level, remove_handler
 from steppe.errors import Unavailable
 from steppe.model.record import SECOND_NS
 from steppe.specs.agent_config import AgentConfig
 
 _installed: list[logging.Handler] = []
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed header line whole, and a token read from a CRLF file makes one."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
 
 
 def configure_logging(config: AgentConfig) -> None:

@@ -104,7 +104,10 @@ class _Dispatcher:
         if route.body is None:
             work = route.handler(call)
         else:
-            work = route.handler(call, decode_body(await read_body(call.request), route.body))
+            raw = await read_body(call.request)
+            call.identify_again()  # The token may have been revoked while the body was on its way.
+            call.check_route()
+            work = route.handler(call, decode_body(raw, route.body))
         answer = await (self._shielded(work) if route.writes else work)
         if isinstance(answer, web.StreamResponse):
             call.check_authorised()

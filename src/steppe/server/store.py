@@ -121,14 +121,14 @@ class Store:
             if tx.changes:
                 self._apply(tx)
 
-    async def replace_all(self, goal: Snapshot, above_index: int) -> int:
-        """Makes `goal` the state, in one entry and a new term. Returns its index, which is above `above_index`."""
+    async def replace_all(self, goal_for: Callable[[Snapshot], Snapshot], above_index: int) -> int:
+        """Makes `goal_for(present state)` the state, in one entry and a new term, at an index above `above_index`."""
         async with self._writer:
             self._need_leadership()
             await self.flushed()
             term, base = self.term, self.snapshot
             index = max(base.index, above_index) + 2
-            tx = await asyncio.to_thread(leap, base, goal, index, restamp=True)
+            tx = await asyncio.to_thread(leap, base, goal_for(base), index, restamp=True)
             if term != self.term:
                 raise Unavailable("nothing was restored, because the leader changed meanwhile; try again")
             self.end_term(Unavailable("a snapshot is being restored"))

@@ -42,6 +42,8 @@ async def restore_snapshot(call: Call) -> None:
             if file.tell() + len(chunk) > MAX_BYTES:
                 raise TooLarge(f"the snapshot is larger than the limit of {MAX_BYTES >> 30} GiB")
             file.write(chunk)
+        call.identify_again()
+        call.check_route()
         call.index = await restore(call.server, file)
 
 

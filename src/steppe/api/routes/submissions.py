@@ -8,7 +8,7 @@ from msgspec import field
 from steppe.api.bodies import Body
 from steppe.api.call import ALL_NAMESPACES, Call
 from steppe.api.job_access import require_for_job
-from steppe.api.lookups import check_same
+from steppe.api.lookups import READ_THEIR_JOBS, check_same
 from steppe.api.permissions import Source, in_namespace
 from steppe.api.receipts import is_privileged, receipt_document
 from steppe.api.table import Routes
@@ -97,7 +97,14 @@ async def plan(call: Call, body: PlanRequest) -> Json:
     job = _submitted(call, body)
     check_same("job ID", call.path("job"), job.id)
     planned, stored = await call.server.plan_job(job)
-    document = plan_document(call.view, planned, stored, call.server.sources.now_ns(), with_diff=body.diff)
+    document = plan_document(
+        call.view,
+        planned,
+        stored,
+        call.server.sources.now_ns(),
+        with_diff=body.diff,
+        may_see=lambda ns: call.may(ns, READ_THEIR_JOBS),
+    )
     call.index = call.view.index
     warnings = (validate_job(job).warning_text, without_consul(call.view, job, call.server.config))
     return document | {"Warnings": "\n\n".join(filter(None, warnings)), "Index": call.index}

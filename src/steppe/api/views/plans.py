@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from steppe.api.views.allocs import alloc_stub
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from steppe.scheduler.explain import Waiting
 
 
-def plan_document(view: View, plan: Plan, job: Job, now_ns: int, *, with_diff: bool) -> Json:
+def plan_document(
+    view: View, plan: Plan, job: Job, now_ns: int, *, with_diff: bool, may_see: Callable[[str], bool]
+) -> Json:
     old = view.get(JOBS, job.key)
     updates = {group: _updates(counts) for group, counts in plan.counts.items()}
     allocs = [placement.alloc for placement in plan.placements]
@@ -34,7 +37,10 @@ def plan_document(view: View, plan: Plan, job: Job, now_ns: int, *, with_diff: b
         "Diff": diff,
         "Annotations": {
             "DesiredTGUpdates": updates,
-            "PreemptedAllocs": [alloc_stub(view, victim) for victim in victims if victim is not None] or None,
+            "PreemptedAllocs": [
+                alloc_stub(view, victim) for victim in victims if victim and may_see(victim.job.namespace)
+            ]
+            or None,
         },
         "FailedTGAllocs": failures_document(plan.failures),
         "CreatedEvals": None,

@@ -41,6 +41,9 @@ def _save_if_due(view: Snapshot, now_ns: int, schedule: SnapshotSchedule, folder
         return interval_s - age_s
     if not view.index or (saved and saved[-1][1] == view.index):
         return interval_s
+    if saved and view.index < saved[-1][1]:  # The state was lost: saving it would prune the way back.
+        log.error("no snapshot was saved: %s holds a later state. Restore it, or move it away", folder)
+        return interval_s
     name = f"steppe-{datetime.fromtimestamp(now_ns // SECOND_NS, UTC):{_TIME}}-{view.index}.snap"
     _save(view, now_ns, folder / name)
     log.info("saved the snapshot %s", folder / name)
