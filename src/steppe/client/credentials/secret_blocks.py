@@ -34,6 +34,10 @@ class _SecretHook(TaskHook):
                 while not self._fetched:
                     await self._fetch()
 
+    async def run(self) -> None:
+        while not self._fetched:
+            await self._fetch()
+
     async def teardown(self) -> None:
         self._subscriptions.close()
 

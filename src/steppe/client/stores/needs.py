@@ -126,6 +126,19 @@ class FromVault(_Retried):
 
 
 @dataclass(frozen=True)
+class VaultToken(_Retried):
+    session: VaultSession
+
+    def __str__(self) -> str:
+        return "the task's Vault token"
+
+    async def follow(self, _: Feed) -> AsyncGenerator[str, None]:
+        while True:
+            yield self.session.token
+            await self.session.replaced.next()
+
+
+@dataclass(frozen=True)
 class File(_Retried):
     root: Path
     path: str

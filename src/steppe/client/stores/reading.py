@@ -47,6 +47,7 @@ class Reading:
         self.task, self.stores = subscriptions.task, subscriptions.stores
         self.settings = self.task.owner.client.config.client.template
         self.asked: set[Need] = set()
+        self.seen: dict[object, object] = {}  # What it was given: a pass that sees the same has no news.
         self.missing: list[str] = []
         self.stuck = False  # Something is missing for a cause other than that its first answer is on its way.
         self.secrets: list[object] = []
@@ -63,7 +64,8 @@ class Reading:
             raise Invalid(f"a template can watch at most {MAX_NEEDS} things")
         feed = self._feeds.get(need)
         if feed is not None and feed.known:
-            return feed.value
+            self.seen[need] = value = feed.value
+            return value
         if feed is not None and feed.trouble:
             self.lack(f"{need} ({feed.trouble})")
         else:
@@ -90,6 +92,7 @@ class Reading:
             self.missing.append(str(need))
             return None
         found: tuple[OpenVariable, ...] | None = seen[self._reader]
+        self.seen[need] = None if reach is Reach.FOLDER else found  # Of a folder, the caller notes what it uses.
         if found is None:
             self.lack(f"{need}, which no policy lets this task read")
         self.secrets += [variable.items for variable in found or ()]

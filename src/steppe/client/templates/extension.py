@@ -56,6 +56,8 @@ class _TemplateHook(ReactingHook):
 
     async def maintain(self) -> None:
         """A template that fails now leaves its file as it was, and the task running."""
+        while self.task.task.secrets and not self.task.extra_facts:  # Adopted in an outage: its env is not whole yet.
+            await asyncio.sleep(1)
         while True:
             if errors := await self._render_when_due():
                 self._tell(f"Template failed, so its file stays as it was: {errors[0]}")

@@ -46,6 +46,7 @@ class Target:
         self._disturbed_s: tuple[float, float] | None = (0, 0)  # The first and last news since it was rendered.
         self._retry_s: float | None = None
         self._adopted = False
+        self._seen: dict[object, object] | None = None  # The data that its file was made from.
 
     @property
     def due_s(self) -> float | None:
@@ -78,14 +79,14 @@ class Target:
         try:
             output = rendering.render(self.block, self._source_text(), reading, env, self._places)
             # With no data to follow, it could differ only by chance or by the clock, and must not restart its task.
-            if output is None or (self._adopted and not reading.asked):
+            if output is None or (self._adopted and not reading.asked) or reading.seen == self._seen:
                 return Outcome(reading)
             variables = self._variables_in(output)
             if changed := output != self._on_disk():
                 write_beneath(*self._place, output, self._mode, self._owner)
         except (SteppeError, OSError) as error:
             return Outcome(reading, error=f"{self.block.dest_path}: {error}")
-        self.variables = variables
+        self.variables, self._seen = variables, reading.seen
         return Outcome(reading, changed)
 
     def finish(self, outcome: Outcome) -> None:

@@ -38,6 +38,7 @@ def _pairs(query: str, *, recurse: bool) -> tuple[str, list[Struct] | None]:
     path, before = path.lstrip("/"), len(reading.missing)
     if reading.stores.consul is None:
         rows = [row for row in _from_variables() if row["Key"] == path or (recurse and row["Key"].startswith(path))]
+        reading.seen[path, recurse] = [(row["Key"], row["Value"]) for row in rows]
     else:
         found = from_consul(f"kv/{path}", (*params, ("recurse", "true")) if recurse else params) or ()
         rows = [{**row, "Value": from_bytes(base64.b64decode(row["Value"] or ""))} for row in found]

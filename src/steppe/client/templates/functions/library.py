@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Final
 
 from steppe.client.stores import needs
+from steppe.client.stores.hub import task_key
 from steppe.client.templates.functions.collections import COLLECTION_FUNCTIONS
 from steppe.client.templates.functions.formats import FORMAT_FUNCTIONS, plain
 from steppe.client.templates.functions.keys import KEY_FUNCTIONS
@@ -29,7 +30,11 @@ _COUNTED: Final = re.compile(r"repeat|until|untilStep|seq|n?indent|rand(Alpha|Al
 
 
 def _env(name: str) -> str:
-    return SCOPE.get().env.lookup(name) or ""
+    scope = SCOPE.get()
+    reading = scope.reading
+    if name == "VAULT_TOKEN" and (session := reading.stores.vault_sessions.get(task_key(reading.task))):
+        reading.get(needs.VaultToken(reading.settings.vault_retry, session))  # So that a new one is rendered.
+    return scope.env.lookup(name) or ""
 
 
 def _env_or_default(name: str, default: str) -> str:
