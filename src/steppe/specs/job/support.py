@@ -56,6 +56,7 @@ def _in_task(task: Task) -> list[str]:
         "device": resources.devices,
         "numa": resources.numa and resources.numa.affinity != "none",
         "schedule": task.schedule,
+        "restart.render_templates": task.templates and task.restart_policy.render_templates,
     }
     found = [feature for feature, value in used.items() if value]
     sources = (_FOREIGN_SOURCE.match(artifact.getter_source) for artifact in task.artifacts)
