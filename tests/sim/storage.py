@@ -186,6 +186,7 @@ class StorageCluster(SimCluster):
     """Any breach fails the test as it leaves. With `attaches` off, the plugin has no way to fence a node."""
 
     node_type = StorageNode
+    plugins_need_jobs = False  # Each node's plugin is built in, so no allocation stands behind it.
     abilities, zoned = ABILITIES, True  # What the controllers of nodes that are added say of themselves.
 
     def __init__(self, seed=0, *, attaches=True, max_volumes=0, call_timeout_s=20, **settings):
@@ -202,6 +203,8 @@ class StorageCluster(SimCluster):
         super().start_server()
         self.volumes = self.server.volumes
         self.volumes.remote.timeout_s = self.call_timeout_s
+        if not self.plugins_need_jobs:
+            self.volumes.remote.was_given = lambda *_: True
 
     def set_faults(self, rate):
         """Each call to the plugin then fails, is slow, or finishes after its deadline, with this probability."""

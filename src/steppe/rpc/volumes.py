@@ -3,9 +3,9 @@
 from enum import StrEnum
 
 from steppe.model.record import Record
-from steppe.model.volume import HostVolume, Secrets
+from steppe.model.volume import HostVolume, Secrets, VolumeKey
 from steppe.model.volume_attachment import Attachment
-from steppe.rpc.methods import NOTHING, Method
+from steppe.rpc.methods import Method
 
 
 class Answer(Record, frozen=True):
@@ -52,8 +52,6 @@ class NodeVolume(Record, frozen=True):
 
     namespace: str
     volume_id: str
-    plugin_id: str
-    external_id: str
     alloc_ids: tuple[str, ...] = ()
     broken: bool = False
 
@@ -68,4 +66,5 @@ CALL_CONTROLLER = Method("volumes.call_controller", ControllerCall, Answer)
 CALL_NODE = Method("volumes.call_node", NodeCall, Answer)
 MAKE_HOST_VOLUME = Method("volumes.make_host_volume", HostVolume, HostVolumeResult)
 DELETE_HOST_VOLUME = Method("volumes.delete_host_volume", HostVolume, HostVolumeResult)
-REPORT_VOLUMES = Method("volumes.report", tuple[NodeVolume, ...], NOTHING)
+# Answers with those that are not meant to be on the node, which then undoes them.
+REPORT_VOLUMES = Method("volumes.report", tuple[NodeVolume, ...], tuple[VolumeKey, ...])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import logging
 from pathlib import Path
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 BUCKET = "csi-volumes"
 WAIT_FOR_EXIT_S = 10
 REPORT_EVERY_S = 10
+UNDO_TIMEOUT_S = 30
 
 
 class Target(Record, frozen=True):
@@ -51,6 +53,8 @@ class CsiMounts:
         self._client, self._plugins, self._files = client, plugins, files
         self._staged: dict[str, Staged] = {}
         self._holders: set[str] = set()  # Allocations whose tasks may run.
+        self._called: set[VolumeKey] = set()  # Since the last report was sent.
+        self._disowned: set[VolumeKey] = set()  # The leader has no record of these, and they are yet to be undone.
         self._turns, self._changes, self._report_wanted = Turns(), Changes(), asyncio.Event()
 
     async def open(self, alloc_ids: set[str]) -> None:
@@ -86,7 +90,7 @@ class CsiMounts:
                 self._report_wanted.clear()
                 if odd := tuple(filter(None, map(self._oddity, self._staged.values()))):
                     try:
-                        await self._client.link.call(REPORT_VOLUMES, odd)
+                        await self._report(odd)
                     except SteppeError as error:
                         log.debug("volumes were not reported: %s", error)
                 with contextlib.suppress(TimeoutError):
@@ -96,6 +100,22 @@ class CsiMounts:
         finally:
             self._turns.cancel()
 
+    async def _report(self, odd: tuple[NodeVolume, ...]) -> None:
+        self._called.clear()
+        unknown = await self._client.link.call(REPORT_VOLUMES, odd)
+        keys = [key for key in unknown if key not in self._called]  # A call may be newer than the answer.
+        self._disowned.update(keys)
+        for key in keys:
+            try:
+                await self._turns.take(key, functools.partial(self._undo_if_disowned, key))
+            except (PluginError, OSError) as error:
+                log.warning("volume %s/%s is left over on this node: %s", *key, error)
+
+    async def _undo_if_disowned(self, key: VolumeKey) -> None:
+        if key in self._disowned and (staged := self._staged.get(_name(key))):
+            await self._clear(staged, UNDO_TIMEOUT_S)
+        self._disowned.discard(key)
+
     def _oddity(self, staged: Staged) -> NodeVolume | None:
         held = [alloc_id for alloc_id in staged.targets if alloc_id in self._holders]
         broken = [
@@ -103,8 +123,7 @@ class CsiMounts:
         ]
         if held and not broken:
             return None
-        names = staged.namespace, staged.volume_id, staged.plugin_id, staged.external_id
-        return NodeVolume(*names, tuple(broken or staged.targets), bool(broken))
+        return NodeVolume(staged.namespace, staged.volume_id, tuple(broken or staged.targets), bool(broken))
 
     def _is_lost(self, staged: Staged, alloc_id: str) -> bool:
         gone = staged.targets[alloc_id].mounted and not self._files.is_mounted(self._target(staged, alloc_id))
@@ -122,6 +141,7 @@ class CsiMounts:
         return Answer(message=reply.SerializeToString())
 
     async def call_node(self, order: NodeCall) -> Answer:
+        self._called.add(order.link.volume_key)
         try:
             await self._turns.take(order.link.volume_key, lambda: self._carry_out(order))
         except PluginError as error:
@@ -132,6 +152,7 @@ class CsiMounts:
 
     async def _carry_out(self, order: NodeCall) -> None:
         link = order.link
+        await self._undo_if_disowned(link.volume_key)  # What is staged may be a disk that was since taken away.
         known = self._staged.get(_name(link.volume_key))
         if order.action is NodeAction.UNSTAGE:
             return await self._clear(known, order.timeout_s) if known else None

@@ -56,7 +56,8 @@ class CsiCalls:
 
     async def _on_link(self, volume: CsiVolume | None, link: Attachment, step: Step) -> None:
         context: dict[str, str] = {}
-        if step.action not in _NEEDS_NO_SECRETS:
+        if step.action not in (*_NEEDS_NO_SECRETS, Action.DETACH):
+            self._remote.need_node_plugin(link.node_id, link.plugin_id)
             link = replace(link, mount_flags=sealing.mount_flags(self.keyring, link))
         if volume is not None and step.action in (Action.ATTACH, Action.DETACH):
             async with self._nodes.hold((link.plugin_id, link.node_id)):  # Back ends race for a node's device names.

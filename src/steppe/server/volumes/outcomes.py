@@ -5,12 +5,12 @@ from typing import Final
 
 from steppe.model.evaluation import Trigger
 from steppe.model.record import SECOND_NS, replace
-from steppe.model.volume import Failure, Use, VolumeKey
-from steppe.model.volume_attachment import Attachment, Event, Mount, State, advance
+from steppe.model.volume import Failure, VolumeKey
+from steppe.model.volume_attachment import Attachment, Event, State, advance
 from steppe.rpc.volumes import NodeVolume
 from steppe.server.evals import wake_jobs
 from steppe.state.allocs import save_allocs, stop_alloc
-from steppe.state.tables import ALLOCS, NODES
+from steppe.state.tables import ALLOCS
 from steppe.state.transaction import Txn
 from steppe.state.volume_steps import Action, Step, next_change, restage
 from steppe.state.volumes import ATTACHMENTS
@@ -98,25 +98,19 @@ def forgive(link: Attachment) -> Attachment:
     return replace(link, failure=None, mounts=tuple(replace(mount, failure=None) for mount in link.mounts))
 
 
-def take_report(tx: Txn, node_id: str, found: Iterable[NodeVolume]) -> None:
-    """Has lost mounts made again, and those that no record knows of undone, as after a purge of the node."""
-    node = tx.get(NODES, node_id)
-    for each in found if node else ():
+def take_report(tx: Txn, node_id: str, found: Iterable[NodeVolume]) -> tuple[VolumeKey, ...]:
+    """Has lost mounts made again. Returns the volumes that no record puts on the node, as after its purge.
+
+    Nothing is stored for those, or a node could write to any volume.
+    """
+    unknown = []
+    for each in found:
         link = tx.get(ATTACHMENTS, (each.namespace, each.volume_id, node_id))
         if link is None:
-            leftover = Attachment(
-                namespace=each.namespace,
-                volume_id=each.volume_id,
-                node_id=node_id,
-                node_name=node.name if node else "",
-                plugin_id=each.plugin_id,
-                external_id=each.external_id,
-                state=State.FENCED,
-                mounts=tuple(Mount(alloc_id, Use("")) for alloc_id in each.alloc_ids),
-            )
-            tx.put(ATTACHMENTS, leftover)
+            unknown.append((each.namespace, each.volume_id))
         elif each.broken and link.state is State.IN_USE and _has_published(link, each.alloc_ids):
             tx.put(ATTACHMENTS, restage(link, Event.MOUNTS_LOST))
+    return tuple(unknown)
 
 
 def _has_published(link: Attachment, alloc_ids: tuple[str, ...]) -> bool:

@@ -15,7 +15,8 @@ from steppe.model.node import Node, PluginInfo
 from steppe.model.volume import Topology, reaches
 from steppe.rpc.methods import Method, Reply, Request
 from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, Answer, ControllerCall, NodeCall
-from steppe.state.tables import NODES
+from steppe.state.queries import group_of
+from steppe.state.tables import ALLOCS, NODES
 from steppe.state.volumes import CONTROLLERS_BY_PLUGIN, CSI_VOLUME_COUNTS, NODES_BY_PLUGIN
 
 if TYPE_CHECKING:
@@ -112,7 +113,25 @@ class Remote:
 
     def _is_up(self, node: Node, plugin_id: str) -> bool:
         info = node.csi_controllers.get(plugin_id)
-        return info is not None and info.healthy and not node.silent and self._server.clients.connected(node.id)
+        if info is None or not info.healthy or node.silent or not self._server.clients.connected(node.id):
+            return False
+        return self.was_given(node.id, plugin_id, "controller", info)
+
+    def need_node_plugin(self, node_id: str, plugin_id: str) -> None:
+        """Raises unless the node may be given this plugin's disks and secrets."""
+        node = self._server.store.snapshot.get(NODES, node_id)
+        info = node.csi_nodes.get(plugin_id) if node else None
+        if info is None or not self.was_given(node_id, plugin_id, "node", info):
+            raise Unavailable(f'node {node_id[:8]} runs no allocation of the node plugin "{plugin_id}"')
+
+    def was_given(self, node_id: str, plugin_id: str, role: str, info: PluginInfo) -> bool:
+        """A fingerprint is only the node's word. An allocation shows that a job put the plugin there."""
+        view = self._server.store.snapshot
+        alloc = view.get(ALLOCS, info.alloc_id)
+        if alloc is None or alloc.node_id != node_id or not alloc.live:
+            return False
+        plugins = (task.csi_plugin_config for task in group_of(view, alloc).tasks)
+        return any(each and each.id == plugin_id and each.type in (role, "monolith") for each in plugins)
 
     async def call(self, controller: Controller, call: Call[Q, A], request: Q) -> A:
         """Raises PluginError. The next call then goes to another controller, if there is one."""

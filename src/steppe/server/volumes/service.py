@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from steppe.model.volume import VolumeKey
 from steppe.rpc.volumes import REPORT_VOLUMES, NodeVolume
 from steppe.server.volumes.csi import CsiVolumes
 from steppe.server.volumes.csi_calls import CsiCalls
@@ -45,5 +46,5 @@ class Volumes:
         if self._keeper is not None:
             self._keeper.hurry(key)
 
-    async def _take_report(self, node_id: str, found: tuple[NodeVolume, ...]) -> None:
-        await self._server.store.write(take_report, node_id, found)
+    async def _take_report(self, node_id: str, found: tuple[NodeVolume, ...]) -> tuple[VolumeKey, ...]:
+        return await self._server.store.write(take_report, node_id, found)
