@@ -8,7 +8,7 @@ import msgspec
 
 from steppe.client.volumes.csi_mounts import CsiMounts
 from steppe.client.volumes.plugins import Instance, Plugins
-from steppe.client.volumes.turns import Changes
+from steppe.client.waiting import Changes
 from steppe.model.alloc import ClientStatus, VolumeKind
 from steppe.model.node import PluginInfo
 from steppe.model.record import SECOND_NS, replace
@@ -154,7 +154,7 @@ class StorageNode(SimNode):
 
     async def _make_host_volume(self, volume):
         self.host_volumes.add(volume.id)
-        self._made.notify()
+        self._made.announce()
         await asyncio.sleep(self.cluster.host_plugin_s)
         return rpc.HostVolumeResult(f"/volumes/{volume.id}")
 

@@ -56,3 +56,11 @@ class Changes:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._next.wait()
+
+    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        try:
+            async with asyncio.timeout(seconds):
+                await self.until(condition)
+        except TimeoutError:
+            return False
+        return True

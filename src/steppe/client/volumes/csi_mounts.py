@@ -10,7 +10,8 @@ from pathlib import Path
 from steppe.client.hooks import NodeContext
 from steppe.client.volumes.files import NodeFiles
 from steppe.client.volumes.plugins import Instance, Plugins
-from steppe.client.volumes.turns import Changes, Turns
+from steppe.client.volumes.turns import Turns
+from steppe.client.waiting import Changes
 from steppe.csi import protocol
 from steppe.csi import wire_pb2 as wire
 from steppe.csi.protocol import Code, PluginError
@@ -66,7 +67,7 @@ class CsiMounts:
 
     def let_go(self, alloc_id: str) -> None:
         self._holders.discard(alloc_id)
-        self._changes.notify()
+        self._changes.announce()
 
     def path(self, key: VolumeKey, alloc_id: str) -> Path | None:
         """Where the volume is for this allocation. Never the empty folder that a lost mount leaves."""
@@ -258,7 +259,7 @@ class CsiMounts:
         self._staged[name] = staged
         self._client.state.put(BUCKET, name, staged)
         await self._client.state.flush()
-        self._changes.notify()
+        self._changes.announce()
 
     def _staging(self, staged: Staged) -> Path:
         return self._plugins.mounts_folder(staged.plugin_id) / "staging" / _name((staged.namespace, staged.volume_id))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from steppe.client.hooks import NodeContext
 from steppe.client.volumes.host_plugins import MKDIR, HostPlugins
-from steppe.client.volumes.turns import Changes, Turns
+from steppe.client.volumes.turns import Turns
+from steppe.client.waiting import Changes
 from steppe.errors import Invalid
 from steppe.model.record import replace
 from steppe.model.volume import HostVolume
@@ -82,7 +83,7 @@ class HostVolumes:
         await self._client.state.flush()
         self._volumes[volume.id] = volume
         self._unrestored.discard(volume.id)
-        self._changes.notify()
+        self._changes.announce()
         return made
 
     async def _delete(self, volume: HostVolume) -> HostVolumeResult:

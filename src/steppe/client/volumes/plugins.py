@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from steppe.client.drivers.base import Isolation, Mount, Propagation
 from steppe.client.hooks import NodeContext, TaskContext, TaskHook
-from steppe.client.volumes.turns import Changes
+from steppe.client.waiting import Changes
 from steppe.csi import protocol
 from steppe.csi import wire_pb2 as wire
 from steppe.csi.connection import SocketPlugin
@@ -56,7 +56,7 @@ class Plugins:
             self._instances[task_key] = instance
         nodes, controllers = self._infos(controller=False), self._infos(controller=True)
         self._client.update_node(lambda node: replace(node, csi_nodes=nodes, csi_controllers=controllers))
-        self._changes.notify()
+        self._changes.announce()
 
     async def find(self, plugin_id: str, *, controller: bool) -> Instance:
         """Waits a little, since a plugin that has just been adopted or restarted answers soon."""

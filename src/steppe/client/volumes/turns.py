@@ -34,26 +34,3 @@ class Turns:
             del self._last[key]
         if not done.cancelled():
             done.exception()  # Its caller may be gone.
-
-
-class Changes:
-    """Wakes whoever waits for a condition."""
-
-    def __init__(self) -> None:
-        self._event = asyncio.Event()
-
-    def notify(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
-
-    async def until(self, holds: Callable[[], object]) -> None:
-        while not holds():
-            await self._event.wait()
-
-    async def within(self, seconds: float, holds: Callable[[], object]) -> bool:
-        try:
-            async with asyncio.timeout(seconds):
-                await self.until(holds)
-        except TimeoutError:
-            return False
-        return True
