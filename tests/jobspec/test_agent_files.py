@@ -21,12 +21,19 @@ def test_files_merge_in_order_and_flags_come_last(tmp_path):
         ("ports { serf = 4648 }", "ports.serf"),
         ('plugin_dir = "/opt/plugins"', "plugin_dir"),
         ("enable_debug = true", "enable_debug"),
+        ("server { num_schedulers = 2 }", "server.num_schedulers"),
     ],
 )
 def test_a_setting_with_no_meaning_draws_one_warning(tmp_path, text, path):
     (tmp_path / "a.hcl").write_text(f"{text}\n" * 2)
     (warning,) = load_agent_config([tmp_path])[1]
     assert f'"{path}" has no effect' in warning
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_number_of_schedulers_that_is_honoured_draws_no_warning(tmp_path, count):
+    (tmp_path / "a.hcl").write_text(f"server {{ num_schedulers = 8 }}\nserver {{ num_schedulers = {count} }}")
+    assert not load_agent_config([tmp_path])[1]
 
 
 @pytest.mark.parametrize(

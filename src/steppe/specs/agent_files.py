@@ -41,6 +41,9 @@ def load_agent_config(
     reader.read(parse_legacy(json.dumps(dict(overrides), default=str, indent=1), "command line"))
     config = msgspec.convert(reader.settings, AgentConfig)
     _check(config, reader.places)
+    if (config.server.num_schedulers or 0) > 1:
+        path = "server.num_schedulers"
+        reader.warn(path, reader.places[path], "a server runs one scheduler, or none if this is 0")
     return config, [*warnings, *reader.warnings.values()]
 
 

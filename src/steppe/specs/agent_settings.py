@@ -74,9 +74,9 @@ class SettingsReader:
     def _unknown(self, item: Item, path: str, advice: str) -> None:
         if (reason := why_unused(path)) is None:
             raise item.span.error(f"Unknown setting {quoted(path)}.{advice}")
-        self._warn(path, item.span, reason)
+        self.warn(path, item.span, reason)
 
-    def _warn(self, path: str, span: Span, reason: str) -> None:
+    def warn(self, path: str, span: Span, reason: str) -> None:
         if path not in self.warnings:
             self.warnings[path] = f"{span.place}: {quoted(path)} has no effect: {reason}"
 
@@ -96,7 +96,7 @@ class SettingsReader:
         name = block.plain().get("name") if path in ("consul", "vault") else None
         if name in (None, "", "default"):
             return False
-        self._warn(f"{path} {name}", span, "only the cluster named default is used")
+        self.warn(f"{path} {name}", span, "only the cluster named default is used")
         return True
 
     def _entry(self, entry: Item, kind: Any, path: str, into: Settings) -> None:
