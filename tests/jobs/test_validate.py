@@ -22,6 +22,7 @@ def test_verdicts():
     [
         ("V.Create={}", "needs per_alloc"),
         ('V.PerAlloc=true; V.Create={"OnPurge":"burn"}', "on_purge must be one of retain, delete"),
+        ('V.PerAlloc=true; V.Create={"AutoFence":false}', "auto_fence is only for CSI volumes"),
         ('V.Sticky=true; J.Update={"Canary":1}', "sticky when canaries are in use"),
         ('V.Owner="root"', "owner must be"),
         ('V.Mode="rwx"', "mode must be octal"),
@@ -51,6 +52,10 @@ def test_a_feature_is_refused_by_name_unless_it_holds_only_defaults():
     [
         ('J.ConsulNamespace="c"', "a Consul namespace is not supported"),
         ('J.Type="system"; G.Update={"MaxParallel":1,"Stagger":5s}', "stagger has no effect"),
+        (
+            'V.Type="csi"; V.Sticky=true; V.AccessMode="single-node-writer"; V.AttachmentMode="file-system"',
+            "sticky has no effect on a CSI volume",
+        ),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_named(edits, warning):

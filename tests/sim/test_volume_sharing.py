@@ -3,11 +3,12 @@
 import pytest
 
 from steppe.csi.protocol import Code
-from steppe.errors import Conflict
+from steppe.errors import Conflict, Invalid
 from steppe.model.record import replace
 from steppe.server import jobs
 from steppe.server.volumes.hooks import volume_conflict
 from steppe.server.volumes.host import delete_claim
+from steppe.specs.jobspec.parse import parse_jobspec
 from steppe.state.tables import NODES
 from steppe.state.volumes import CLAIMS, CSI_VOLUMES, HOST_VOLUMES
 from tests.sim.backend import Fault
@@ -186,3 +187,25 @@ def test_a_preempted_holder_takes_its_volume_along(sim):
     sim.run(job("big", kind="system", group=on_node(home), top="priority = 90", memory=3000))
     sim.wait(60)
     assert sim.attached("v") == [sim.places("db")[0]] != [home] and not sim.leftovers()
+
+
+@pytest.mark.parametrize("settings", [[{"auto_fence": False}], [{}, {"auto_fence": False}, {}]])
+def test_a_job_opts_its_volumes_out_of_automatic_fencing(sim, settings):
+    for create in settings:
+        sim.run(job("db", group=made(csi, **create)))
+        sim.wait(20)
+    home, detaches = sim.places("db")[0], sim.backend.count("ControllerUnpublishVolume")
+    sim.cut(home)
+    sim.wait(NOTICED_S + 60)
+    assert not sim.live("db") and sim.backend.count("ControllerUnpublishVolume") == detaches
+
+
+def test_secrets_in_a_create_block_are_refused_by_name(sim):
+    spec = job("db", group=made(csi))
+    for written in ('secrets { key = "hidden" }', 'secrets = { key = "hidden" }'):
+        with pytest.raises(Invalid, match="secrets"):
+            sim.run(spec.replace("create {", "create {\n" + written))
+    document = parse_jobspec(spec, filename="job.hcl")
+    document["TaskGroups"][0]["Volumes"]["v"]["Create"]["Secrets"] = {"key": "hidden"}
+    with pytest.raises(Invalid, match="Create does not take 'Secrets'"):
+        sim.run(document)

@@ -20,6 +20,7 @@ class VolumeCreate(Block, frozen=True):
     on_purge: str = "retain"
     parameters: dict[str, str] = field(default_factory=dict)
     snapshot_id: str = ""
+    auto_fence: bool | None = None  # Unlike the rest, it applies to a volume that exists. None leaves that as it is.
 
 
 class VolumeRequest(Block, frozen=True):

@@ -151,10 +151,8 @@ def bind_volumes(tx: Txn, job: Job, allocs: Iterable[Alloc]) -> None:
             if binding.kind is VolumeKind.CSI:
                 if (csi := tx.get(CSI_VOLUMES, (job.namespace, binding.volume_id))) is None:
                     _make_csi_volume(tx, alloc, binding)
-                elif create := _mended_recipe(tx, alloc, binding, csi):
-                    mended = replace(csi, **_settings(create), snapshot_id=create.snapshot_id)
-                    if mended != csi:  # A request that was refused is not sent again unchanged.
-                        tx.put(CSI_VOLUMES, replace(mended, failure=None))
+                else:
+                    _follow_recipe(tx, alloc, binding, csi)
             elif binding.kind is VolumeKind.HOST:
                 host = tx.get(HOST_VOLUMES, binding.volume_id) or _make_host_volume(tx, alloc, binding)
                 if create := _mended_recipe(tx, alloc, binding, host):
@@ -162,6 +160,21 @@ def bind_volumes(tx: Txn, job: Job, allocs: Iterable[Alloc]) -> None:
                 name = host.name
             if binding.sticky:
                 _claim(tx, alloc, binding, name)
+
+
+def _follow_recipe(tx: Txn, alloc: Alloc, binding: VolumeBinding, old: CsiVolume) -> None:
+    request = request_of(tx, alloc, binding.label)
+    if request is None or request.create is None:
+        return
+    volume = old
+    if create := _mended_recipe(tx, alloc, binding, old):
+        mended = replace(old, **_settings(create), snapshot_id=create.snapshot_id)
+        if mended != old:  # A request that was refused is not sent again unchanged.
+            volume = replace(mended, failure=None)
+    if request.create.auto_fence is not None:
+        volume = replace(volume, auto_fence=request.create.auto_fence)
+    if volume != old:
+        tx.put(CSI_VOLUMES, replace(volume, modify_time_ns=tx.now_ns))
 
 
 def _mended_recipe(
@@ -205,6 +218,7 @@ def _make_csi_volume(tx: Txn, alloc: Alloc, binding: VolumeBinding) -> None:
         capacity_min_bytes=create.capacity_min,
         capacity_max_bytes=create.capacity_max,
         snapshot_id=create.snapshot_id,
+        auto_fence=create.auto_fence is not False,
         maker=maker,
         create_time_ns=tx.now_ns,
         modify_time_ns=tx.now_ns,

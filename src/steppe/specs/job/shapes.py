@@ -10,6 +10,7 @@ from steppe.errors import Invalid
 from steppe.model.job.job import Job
 from steppe.model.job.policies import MigrateStrategy, ReschedulePolicy, UpdateStrategy
 from steppe.model.job.service import CheckRestart, Service
+from steppe.model.job.volumes import VolumeCreate
 
 Document = dict[str, Any]
 _Reader = Callable[[Any], Any]
@@ -37,6 +38,8 @@ _INPUT_ONLY: Final[dict[type, dict[str, type]]] = {
     Job: {"Update": UpdateStrategy, "Reschedule": ReschedulePolicy, "Migrate": MigrateStrategy},
     Service: {"CheckRestart": CheckRestart},
 }
+# Blocks that Nomad lacks, so that an unknown key cannot be one of its own, and is refused.
+_CLOSED: Final = (VolumeCreate,)
 
 
 class _Mistake(Exception):
@@ -96,6 +99,8 @@ def _block_reader(block: inspect.StructType) -> _Reader:
         cleaned = {}
         for key, item in value.items():
             if item is None or (field := fields.get(key) or fields.get(key.lower())) is None:
+                if item is not None and block.cls in _CLOSED:
+                    raise _Mistake(f"does not take {key!r}")
                 continue
             name, scalar, read = field
             try:

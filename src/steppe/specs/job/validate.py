@@ -16,7 +16,7 @@ from steppe.specs.job.rules.placement import placement_problems
 from steppe.specs.job.rules.policies import launch_problems, policy_problems
 from steppe.specs.job.rules.services import service_problems
 from steppe.specs.job.rules.tasks import MAX_RESOURCE, task_problems
-from steppe.specs.job.rules.volumes import volume_problems
+from steppe.specs.job.rules.volumes import volume_problems, volume_warnings
 from steppe.specs.job.support import unsupported
 
 MAX_NAME_LENGTH: Final = 512
@@ -126,6 +126,8 @@ def _group_warnings(job: Job, group: TaskGroup) -> Iterator[str]:
         yield "stagger has no effect: min_healthy_time sets the pace of a rollout"
     if any(network.mbits for network in group.networks):
         yield "mbits is deprecated and has no effect"
+    for name, volume in group.volumes.items():
+        yield from within(f'volume "{name}"', volume_warnings(volume))
     for service in group.all_services():
         if service.identity is not None:
             yield from within(f'service "{service.name}": identity', identity_warnings(service.identity))

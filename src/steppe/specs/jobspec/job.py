@@ -72,6 +72,7 @@ _CREATE = Schema(
         "on_purge": MAYBE_TEXT(omitted_when_unset=True),
         "parameters": MAP_IN_EITHER_FORM._replace(omitted_when_unset=True),
         "snapshot_id": MAYBE_TEXT("SnapshotID", omitted_when_unset=True),
+        "auto_fence": MAYBE_FLAG(omitted_when_unset=True),
     }
 )
 _VOLUME = Schema(

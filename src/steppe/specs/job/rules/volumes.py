@@ -42,6 +42,11 @@ def volume_problems(job: Job, group: TaskGroup, name: str, volume: VolumeRequest
         yield from within("create", _create(volume, volume.create))
 
 
+def volume_warnings(volume: VolumeRequest) -> Iterator[str]:
+    if volume.sticky and volume.type == "csi":
+        yield "sticky has no effect on a CSI volume: per_alloc = true gives each replica its own"
+
+
 def _ownership(job: Job, group: TaskGroup, volume: VolumeRequest) -> Iterator[str]:
     if volume.per_alloc and volume.sticky:
         yield "volume cannot be per_alloc and sticky at the same time"
@@ -85,6 +90,8 @@ def _create(volume: VolumeRequest, create: VolumeCreate) -> Iterator[str]:
         yield f"the parameters are over {_MAX_CSI_BYTES} bytes"
     if volume.type != "csi" and create.snapshot_id:
         yield "snapshot_id is only for CSI volumes"
+    if volume.type != "csi" and create.auto_fence is not None:
+        yield "auto_fence is only for CSI volumes"
     yield from one_of("on_purge", create.on_purge, ("retain", "delete"))
     yield from not_negative(capacity_min=create.capacity_min, capacity_max=create.capacity_max)
     if 0 < create.capacity_max < create.capacity_min:
