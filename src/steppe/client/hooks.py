@@ -16,6 +16,7 @@ from steppe.client.environment import TaskEnv
 from steppe.client.folders import AllocFolder, TaskFolder
 from steppe.client.link import ServerLink
 from steppe.client.state import LocalState
+from steppe.client.waiting import Changes
 from steppe.model.alloc import Alloc, TaskState
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
@@ -98,6 +99,8 @@ class TaskContext(Protocol):
     extra_facts: dict[str, str]  # Known to `${...}`, but not set in the environment.
     mounts: dict[str, tuple[Mount, ...]]
     devices: dict[str, tuple[Device, ...]]
+    secrets_unread: bool  # Its `secret` blocks are not among its facts yet, as for a while after the agent's restart.
+    env_changes: Changes  # Announces a new token, and that its secrets were read.
 
     @property
     def owner(self) -> AllocContext: ...

@@ -17,7 +17,7 @@ from steppe.client.environment import TaskEnv
 from steppe.client.events import StepError
 from steppe.client.hooks import TaskHook
 from steppe.client.restarts import Budget, Cause
-from steppe.client.waiting import Background, tolerate
+from steppe.client.waiting import Background, Changes, tolerate
 from steppe.errors import Conflict, Invalid, SteppeError
 from steppe.model.alloc import TaskEvent, TaskPhase, TaskState
 from steppe.model.job.task import Task
@@ -53,6 +53,7 @@ class TaskRunner:
         self.extra_facts: dict[str, str] = {}
         self.mounts: dict[str, tuple[Mount, ...]] = {}
         self.devices: dict[str, tuple[Device, ...]] = {}
+        self.secrets_unread, self.env_changes = False, Changes()
         self.stored = stored or StoredTask(
             TaskState(events=(events.event("Received", "Task received by client"),)), Budget(time.time_ns())
         )
