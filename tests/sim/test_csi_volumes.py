@@ -480,3 +480,23 @@ def test_random_faults_break_nothing_and_leave_nothing(seed):
         sim.run(job("db", 2, group=group, version="last"))
         sim.wait(400)
         assert not sim.leftovers() and len(sim.places("db")) == 2
+
+
+@pytest.mark.parametrize("submit", ["create", "register"])
+@pytest.mark.parametrize(
+    "change", [{"name": "other"}, {"external_id": "other"}, {"preferred_topologies": ({"zone": "dc1"},)}]
+)
+def test_an_update_refuses_what_it_cannot_change(sim, submit, change):
+    made = sim.csi_volume("v")
+    with pytest.raises(Invalid, match=f"{next(iter(change))} cannot be updated"):
+        sim.do(getattr(sim.volumes.csi, submit)(replace(made, **change)))
+    assert sim.volume("v") == made
+
+
+def test_a_volume_that_a_job_made_grows_without_its_name(sim):
+    sim.run(job("db", group=csi("pg", per_alloc=True, create={"capacity_min": "1KiB"})))
+    sim.wait(5)
+    spec = CsiVolume("pg[0]", "default", PLUGIN, capabilities=(Capability(ONE, "file-system"),))
+    assert sim.do(sim.volumes.csi.create(replace(spec, capacity_min_bytes=4096))).capacity_bytes == 4096
+    with pytest.raises(Invalid, match="missing volume name"):
+        sim.do(sim.volumes.csi.create(replace(spec, id="new")))

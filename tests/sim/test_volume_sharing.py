@@ -4,6 +4,7 @@ import pytest
 
 from steppe.csi.protocol import Code
 from steppe.errors import Conflict, Invalid
+from steppe.model.job.placement import Constraint
 from steppe.model.record import replace
 from steppe.server import jobs
 from steppe.server.volumes.hooks import volume_conflict
@@ -209,3 +210,10 @@ def test_secrets_in_a_create_block_are_refused_by_name(sim):
     document["TaskGroups"][0]["Volumes"]["v"]["Create"]["Secrets"] = {"key": "hidden"}
     with pytest.raises(Invalid, match="Create does not take 'Secrets'"):
         sim.run(document)
+
+
+def test_a_host_volume_takes_no_constraint_that_its_node_fails(sim):
+    volume = sim.host_volume("data", "n1")
+    elsewhere = Constraint(l_target="${node.unique.name}", r_target="n2", operand="=")
+    with pytest.raises(Invalid, match="cannot move"):
+        sim.do(sim.volumes.host.create(replace(volume, constraints=(elsewhere,))))

@@ -54,6 +54,21 @@ def test_read_erases_secrets(cluster):
     assert "hunter2" not in shown and "commit=77" not in shown
 
 
+def test_a_file_is_told_what_has_no_effect_and_what_it_leaves_out_stays(cluster):
+    def submit(path, **fields):
+        spec = {"ID": "kept", "PluginID": "images", "RequestedCapabilities": [rig.WRITER], **fields}
+        return cluster.put(f"volume/csi/kept{path}", {"Volumes": [spec]})
+
+    made = submit("/create", Name="kept", ExternalID="mine", RequestedCapacityMin=16 * rig.MIB, AutoFence=False)
+    assert "external_id has no effect" in made["Warnings"]
+    updated = submit("/create")
+    assert not updated["Warnings"] and updated["Volumes"][0]["AutoFence"] is False
+    cluster.delete("volume/csi/kept")
+    again = submit("", ExternalID=made["Volumes"][0]["ExternalID"], SnapshotID="s")
+    assert "snapshot_id has no effect" in again["Warnings"] and again["Volumes"][0]["AutoFence"]
+    cluster.delete("volume/csi/kept/delete")
+
+
 def test_a_snapshot_is_restored_expanded_and_listed(cluster):
     source = rig.create(cluster.api, "first")
     cluster.run(rig.user_job("first", "first", SIGN))

@@ -1,7 +1,5 @@
 """CSI volumes and their snapshots, and the list of volumes of either type."""
 
-from collections.abc import Awaitable, Callable
-
 from aiohttp import web
 
 from steppe.api.bodies import Body
@@ -14,7 +12,7 @@ from steppe.api.views import volumes as views
 from steppe.api.views.common import Json
 from steppe.errors import Invalid
 from steppe.model.volume import CsiVolume, HostVolume, Secrets, Topology, VolumeKey
-from steppe.server.volumes.checks import check_secrets
+from steppe.server.volumes.checks import check_secrets, idle_settings
 from steppe.server.volumes.csi import find_csi_volume
 from steppe.state.snapshot import View
 from steppe.state.volumes import ATTACHMENTS, ATTACHMENTS_BY_NODE, CSI_VOLUMES, HOST_VOLUMES
@@ -63,7 +61,7 @@ class VolumeBody(Body, frozen=True):
     secrets: dict[str, str] = {}
     parameters: dict[str, str] = {}
     context: dict[str, str] = {}
-    auto_fence: bool = True
+    auto_fence: bool | None = None
 
 
 class VolumesRequest(Body, frozen=True):
@@ -88,9 +86,11 @@ def _segments(topologies: tuple[TopologyBody, ...]) -> tuple[Topology, ...]:
 def _spec(call: Call, body: VolumeBody) -> CsiVolume:
     if views.REDACTED in body.mount_options.mount_flags:
         raise Invalid("the mount flags are a redacted copy; send the flags themselves")
+    namespace = body.namespace or call.namespace
+    old = call.view.get(CSI_VOLUMES, (namespace, body.id))
     return CsiVolume(
         id=body.id,
-        namespace=body.namespace or call.namespace,
+        namespace=namespace,
         plugin_id=body.plugin_id,
         name=body.name,
         external_id=body.external_id,
@@ -106,7 +106,7 @@ def _spec(call: Call, body: VolumeBody) -> CsiVolume:
         capacity_max_bytes=body.requested_capacity_max,
         snapshot_id=body.snapshot_id,
         clone_id=body.clone_id,
-        auto_fence=body.auto_fence,
+        auto_fence=(old is None or old.auto_fence) if body.auto_fence is None else body.auto_fence,
     )
 
 
@@ -121,16 +121,19 @@ def _secrets(call: Call, more: dict[str, str] | None = None) -> Secrets:
     return Secrets(values)
 
 
-async def _submit(call: Call, body: VolumesRequest, submit: Callable[[CsiVolume], Awaitable[CsiVolume]]) -> Json:
+async def _submit(call: Call, body: VolumesRequest, *, creating: bool) -> Json:
     specs = [_spec(call, volume) for volume in body.volumes]
     for namespace in [spec.namespace for spec in specs] or [call.namespace]:
         call.require(namespace)
     call.require("", PLUGIN_READ)
     if not specs:
         raise Invalid("missing volume definition")
-    stored = [await submit(spec) for spec in specs]
+    new = [spec for spec in specs if call.view.get(CSI_VOLUMES, spec.key) is None]
+    warnings = "\n".join(text for spec in new for text in idle_settings(spec, creating=creating))
+    csi = call.server.volumes.csi
+    stored = [await (csi.create(spec) if creating else csi.register(spec)) for spec in specs]
     call.index = call.view.index
-    return {"Volumes": [views.csi_volume_document(call.view, volume) for volume in stored], "Warnings": ""}
+    return {"Volumes": [views.csi_volume_document(call.view, volume) for volume in stored], "Warnings": warnings}
 
 
 @ROUTES.get("/v1/volumes", "List volumes", LIST_ANY, *LIST_PARAMS, "type", "plugin_id", "node_id", "node_pool")
@@ -156,7 +159,7 @@ async def volumes(call: Call) -> web.StreamResponse:
 
 @ROUTES.put("/v1/volume/csi/{volume*}/create", "Create or expand CSI volumes", WRITE_BODY)
 async def create(call: Call, body: VolumesRequest) -> Json:
-    return await _submit(call, body, call.server.volumes.csi.create)
+    return await _submit(call, body, creating=True)
 
 
 @ROUTES.delete("/v1/volume/csi/{volume*}/delete", "Delete a CSI volume and its data", WRITE)
@@ -175,7 +178,7 @@ async def detach(call: Call) -> None:
 
 @ROUTES.put("/v1/volume/csi/{volume*}", "Register CSI volumes", WRITE_BODY)
 async def register(call: Call, body: VolumesRequest) -> Json:
-    return await _submit(call, body, call.server.volumes.csi.register)
+    return await _submit(call, body, creating=False)
 
 
 @ROUTES.get("/v1/volume/csi/{volume*}", "Read a CSI volume", READ)

@@ -12,10 +12,10 @@ MAX_SECRETS_BYTES: Final = 65536  # Above the specification's default, since key
 MAX_TOPOLOGIES: Final = 256
 
 
-def check_csi_volume(volume: CsiVolume, *, creating: bool) -> None:
+def check_csi_volume(volume: CsiVolume) -> None:
     check_name("volume ID", volume.id)
     check_name("plugin ID", volume.plugin_id)
-    if creating or volume.name:
+    if volume.name:
         check_name("volume name", volume.name)
     if not volume.capabilities:
         raise Invalid("validation: must include at least one capability block")
@@ -39,6 +39,18 @@ def check_csi_volume(volume: CsiVolume, *, creating: bool) -> None:
         check_map("topology's segments", topology)
     if required and any(topology not in required for topology in preferred):
         raise Invalid("validation: each preferred topology must also be among the required ones")
+
+
+def idle_settings(volume: CsiVolume, *, creating: bool) -> list[str]:
+    """A warning for each setting that does nothing for a new volume. One file may serve both commands."""
+    idle: dict[str, object]
+    if creating:
+        idle, why = {"external_id": volume.external_id}, "the plugin chooses it; `volume register` takes one"
+    else:
+        idle = {"snapshot_id": volume.snapshot_id, "clone_id": volume.clone_id}
+        idle["a preferred topology"] = volume.preferred_topologies
+        why = "a registered volume exists already; `volume create` takes one"
+    return [f'volume "{volume.id}": {name} has no effect: {why}' for name, value in idle.items() if value]
 
 
 def check_host_volume(volume: HostVolume) -> None:

@@ -10,7 +10,7 @@ from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import VolumeKind
 from steppe.model.record import replace
 from steppe.model.volume import Access, CsiVolume, Secrets, VolumeKey, VolumeState
-from steppe.server.volumes.checks import check_csi_volume
+from steppe.server.volumes.checks import check_csi_volume, check_name
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
 from steppe.server.volumes.outcomes import forgive
 from steppe.server.volumes.sealing import opened, sealed
@@ -35,6 +35,16 @@ if TYPE_CHECKING:
 
 DETACH_WAIT_S = 20
 _UNLIMITED_MODES = (Access.MULTI_NODE_READER, Access.MULTI_NODE_MULTI_WRITER)
+_FIXED = (
+    "name",
+    "plugin_id",
+    "external_id",
+    "snapshot_id",
+    "clone_id",
+    "required_topologies",
+    "preferred_topologies",
+    "parameters",
+)
 
 
 def find_csi_volume(view: View, key: VolumeKey) -> CsiVolume:
@@ -54,13 +64,14 @@ class CsiVolumes:
 
     async def create(self, spec: CsiVolume) -> CsiVolume:
         """For a volume that exists, this is an update, which may expand it."""
-        check_csi_volume(spec, creating=True)
+        check_csi_volume(spec)
         spec = await sealed(self._calls.keyring, spec)
         async with self._locks.hold((VolumeKind.CSI, *spec.key)):
             old = self._store.snapshot.get(CSI_VOLUMES, spec.key)
             if old is not None and old.state is not VolumeState.PENDING:
-                await self._update(old, replace(spec, external_id="", context=old.context | spec.context))
+                await self._update(old, replace(spec, context=old.context | spec.context))
             else:
+                check_name("volume name", spec.name)
                 _check_context(self._store.snapshot, spec)
                 self._calls.controller_for(spec).need("CREATE_DELETE_VOLUME", "creating volumes")
                 await self._store.write(_begin_creating, spec)
@@ -78,7 +89,7 @@ class CsiVolumes:
             raise
 
     async def register(self, spec: CsiVolume) -> CsiVolume:
-        check_csi_volume(spec, creating=False)
+        check_csi_volume(spec)
         spec = await sealed(self._calls.keyring, spec)
         async with self._locks.hold((VolumeKind.CSI, *spec.key)):
             view = self._store.snapshot
@@ -215,10 +226,10 @@ def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
     """What a specification leaves out stays, such as the context that the plugin gave."""
     if old.state is not VolumeState.READY:
         raise Conflict(f'volume "{old.id}" is {old.state}, and cannot be updated')
-    fixed = ("plugin_id", "external_id", "snapshot_id", "clone_id", "required_topologies", "parameters")
-    for field in fixed:
+    old = replace(old, name=old.name or spec.name)  # One that was registered without a name may be given one.
+    for field in _FIXED:
         if getattr(spec, field) and getattr(spec, field) != getattr(old, field):
-            raise Invalid(f"validation: a volume's {field} cannot be updated")
+            raise Invalid(f"validation: a volume's {field} cannot be updated; give it as it is, or leave it out")
     if 0 < spec.capacity_max_bytes < old.capacity_bytes:
         raise Invalid(f"capacity_max cannot be less than the volume's capacity, {old.capacity_bytes}")
     for link in view.find(ATTACHMENTS_BY_VOLUME, old.key):

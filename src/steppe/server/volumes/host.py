@@ -87,10 +87,7 @@ class HostVolumes:
             return "with a volume of that name"
         if spec.plugin_id and f"plugins.host_volume.{spec.plugin_id}.version" not in node.attributes:
             return f'without the plugin "{spec.plugin_id}"'
-        for rule in spec.constraints:
-            if not matches(rule.operand or "=", resolve(node, rule.l_target), resolve(node, rule.r_target)):
-                return f"filtered by {rule.l_target} {rule.operand} {rule.r_target}"
-        return ""
+        return _filtered(node, spec)
 
     async def _update(self, volume: HostVolume) -> None:
         made = await self._ask(MAKE_HOST_VOLUME, volume, "create")
@@ -162,6 +159,13 @@ def find_host_volume(view: View, namespace: str, volume_id: str) -> HostVolume:
     return volume
 
 
+def _filtered(node: Node, spec: HostVolume) -> str:
+    for rule in spec.constraints:
+        if not matches(rule.operand or "=", resolve(node, rule.l_target), resolve(node, rule.r_target)):
+            return f"filtered by {rule.l_target} {rule.operand} {rule.r_target}"
+    return ""
+
+
 def _updated(view: View, spec: HostVolume) -> HostVolume:
     old = find_host_volume(view, spec.namespace, spec.id)
     if old.state is VolumeState.DELETING:
@@ -181,6 +185,9 @@ def _updated(view: View, spec: HostVolume) -> HostVolume:
         capacity_bytes=spec.capacity_bytes or old.capacity_bytes,
     )
     check_host_volume(volume)
+    node = view.get(NODES, old.node_id)
+    if node is not None and volume.constraints != old.constraints and (cause := _filtered(node, volume)):
+        raise Invalid(f"a volume cannot move, and its node would be {cause}")
     if volume.capabilities != old.capabilities and host_users(view, old):
         raise Conflict(f"cannot update the capabilities of volume {old.id} while it is in use")
     return volume
