@@ -11,7 +11,7 @@ GROUP = 'network {\n port "http" {}\n}\nscaling {\n max = 3\n}\nupdate {\n min_h
 JOB = job_text("web", group=GROUP, task='action "hi" {\n command = "/bin/echo"\n}')
 # Maps whose keys are facts about the machine, not part of the API.
 FREE_FORM = {"Attributes", "Meta", "Static", "Drivers", "Details"}
-# Fields of Nomad's that describe its own workings. docs/api.md lists them.
+# Fields of Nomad's that describe its own workings. docs/compatibility.md lists them.
 ABSENT = {
     *("Hash", "NodeIdentityTTL", "SigningKeyID", "IdentitySigningKeyID", "ComputedClass", "CgroupParent"),
     *("Processors", "MBits", "Speed", "MacAddress", "TotalTicks", "PlanAnnotations", "ClassEligibility"),

@@ -85,9 +85,9 @@ def test_the_wheel_serves_every_file_of_the_ui(clone, from_wheel, tmp_path):
     assert re.search("<title>.*Steppe", run(from_wheel / "python", "-c", FETCH, folder, *names, cwd=tmp_path))
 
 
-def test_an_install_from_git_runs_the_example_of_the_python_page(clone, tmp_path):
+def test_an_install_from_git_runs_the_example_of_the_manual(clone, tmp_path):
     programs = install(f"git+file://{clone}", tmp_path)
     run(programs / "steppe", "job", "init", cwd=tmp_path)
-    example = re.search(r"```python\n(.*?)```", (needs.ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (needs.ROOT / "docs/reference.md").read_text(), re.DOTALL)[1]
     printed = run(programs / "python", "-c", example, cwd=tmp_path)
     assert all(f"example.greeter[{index}] Hi from replica {index}" in printed for index in (0, 1))
