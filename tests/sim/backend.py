@@ -153,5 +153,7 @@ class Backend:
             need(request.path not in node.paths_in_use.values(), "unmounted under a running task")
             disk.published.discard((me, request.path))
         elif name == "NodeUnstageVolume":
-            need(all(where != me for where, _ in disk.published), "unstaged while published")
+            # Two volumes that name one disk are staged apart, and a target's parent ends as its staging path does.
+            name = request.path.rpartition("/")[2]
+            need(all(where != me or name not in path for where, path in disk.published), "unstaged while published")
             disk.staged.discard((me, request.path))

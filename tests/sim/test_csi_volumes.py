@@ -1,5 +1,6 @@
 """CSI volumes through failures. The back end fails a test that breaks the order of calls or has two writers."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -232,6 +233,42 @@ def test_a_node_that_returns_during_a_refused_fence_lets_go_by_itself(sim):
     sim.backend.faults.clear()
     sim.wait(35)
     assert sim.places("db") == {0: other} and not sim.leftovers()
+
+
+def test_a_fence_that_landed_unrecorded_leaves_no_task_pending(sim):
+    kept = on_node("n1") + block("disconnect", lost_after="1h", replace=False)
+    start(sim, kept, {"auto_fence": False}, exit_s=200)
+    sim.backend.faults[DETACH] = Fault(takes_s=10)
+    sim.cut("n1")
+    sim.wait(NOTICED_S)
+    with pytest.raises(TimeoutError):
+        sim.do(asyncio.wait_for(sim.volumes.csi.detach(V, "n1"), 1))
+    sim.cut("n2")
+    sim.crash_server(down_s=15)
+    assert not sim.attached("v") and sim.links()[0].state is State.FENCING
+    sim.backend.faults.clear()
+    sim.cut("n1", False)
+    sim.wait(5)
+    assert sim.links()[0].state is State.UNSTAGING
+    sim.cut("n1")
+    sim.wait(NOTICED_S)
+    sim.cut("n1", False)
+    sim.fenced.clear()  # So that a use of the detached disk is a breach.
+    sim.wait(300)
+    assert sim.places("db") == {0: "n1"} and not sim.leftovers()
+
+
+@pytest.mark.parametrize("mount_lost", [True, False])
+def test_a_disk_that_was_detached_unknown_to_the_servers_is_attached_again(sim, mount_lost):
+    start(sim, on_node("n1"))
+    sim.fenced.add(("v", "n1@dc1"))
+    sim.backend.disks["v"].attached.clear()
+    if mount_lost:
+        sim.backend.disks["v"].published.clear()
+    else:
+        sim.run(job("db", group=csi("v") + on_node("n1"), version="b"))
+    sim.wait(30)
+    assert sim.places("db") and sim.attached("v") == ["n1"] and not sim.leftovers()
 
 
 def test_two_writers_without_a_fence(unfenced):

@@ -48,6 +48,7 @@ MOVES: Final = {
     (State.UNSTAGING, Event.NODE_SILENT): State.NEEDS_FENCE,
     (State.DETACHING, Event.DETACHED): State.FREE,
     (State.NEEDS_FENCE, Event.NODE_BACK): State.STAGING,
+    (State.NEEDS_FENCE, Event.UNWANTED): State.UNSTAGING,
     (State.NEEDS_FENCE, Event.FENCE_ALLOWED): State.FENCING,
     (State.FENCING, Event.NODE_BACK): State.UNSTAGING,
     (State.FENCING, Event.DETACHED): State.FENCED,
@@ -55,6 +56,7 @@ MOVES: Final = {
 }
 
 ON_NODE: Final = frozenset({State.STAGING, State.IN_USE, State.UNSTAGING, State.NEEDS_FENCE})
+LETTING_GO: Final = frozenset({State.DETACHING, State.FENCING})
 
 
 class Mount(Record, frozen=True):
@@ -90,6 +92,7 @@ class Attachment(Record, frozen=True):
     expanded_bytes: int = 0
     released_by_operator: bool = False
     doubt_until_ns: int = 0  # An attach with no answer could still land, so no detach counts before this time.
+    attach_again: bool = False  # The disk may not be there after all, so the attach is repeated before the next mount.
     failure: Failure | None = None
     create_index: int = 0
     modify_index: int = 0

@@ -6,7 +6,7 @@ from typing import Final
 
 from steppe.model.alloc import Alloc, ClientStatus, VolumeBinding, VolumeKind
 from steppe.model.job.volumes import VolumeRequest
-from steppe.model.node import Node
+from steppe.model.node import Node, PluginInfo
 from steppe.model.record import SECOND_NS
 from steppe.model.slot import SlotKey, slot_key
 from steppe.model.volume import (
@@ -28,6 +28,7 @@ from steppe.state.volumes import (
     ATTACHMENTS_BY_NODE,
     ATTACHMENTS_BY_VOLUME,
     CLAIMS_BY_VOLUME,
+    CONTROLLERS_BY_PLUGIN,
     CSI_ALLOCS_BY_NODE,
     CSI_VOLUMES,
     CSI_VOLUMES_BY_EXTERNAL_ID,
@@ -82,14 +83,38 @@ def sibling_on(view: View, replica: SlotKey, node_id: str, kind: VolumeKind, vol
 
 
 def twins_of(view: View, volume: CsiVolume) -> list[CsiVolume]:
-    """The other records of the same disk. Some plugins take any external ID, and go by the context or parameters."""
+    """The other records of the same disk.
+
+    Some plugins take any external ID, and go by the context or parameters. One that attaches cannot, since its detach
+    is told only the ID.
+    """
+    namesakes = view.find(CSI_VOLUMES_BY_EXTERNAL_ID, (volume.plugin_id, volume.external_id))
+    others = [other for other in namesakes if other.key != volume.key]
+    if not others or attaches(any_controller(view, volume.plugin_id)):
+        return others
     told = volume.context | volume.parameters
     return [
         other
-        for other in view.find(CSI_VOLUMES_BY_EXTERNAL_ID, (volume.plugin_id, volume.external_id))
-        if other.key != volume.key
-        and all(told.get(key, value) == value for key, value in (other.context | other.parameters).items())
+        for other in others
+        if all(told.get(key, value) == value for key, value in (other.context | other.parameters).items())
     ]
+
+
+def twin_links(view: View, volume: CsiVolume) -> list[Attachment]:
+    """What holds the same disk under another name."""
+    return [
+        link for twin in twins_of(view, volume) for link in view.find(ATTACHMENTS_BY_VOLUME, twin.key) if link.holds
+    ]
+
+
+def any_controller(view: View, plugin_id: str) -> PluginInfo | None:
+    """For what it can do, which it has said even if it is not healthy now."""
+    nodes = view.find(CONTROLLERS_BY_PLUGIN, plugin_id)
+    return nodes[0].csi_controllers[plugin_id] if nodes else None
+
+
+def attaches(controller: PluginInfo | None) -> bool:
+    return controller is not None and "PUBLISH_UNPUBLISH_VOLUME" in controller.capabilities
 
 
 def is_silent(view: View, node_id: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from steppe.model.alloc import Alloc, VolumeKind
-from steppe.model.node import Node, PluginInfo
+from steppe.model.node import Node
 from steppe.model.record import replace
 from steppe.model.volume import (
     FILE_SYSTEM,
@@ -19,23 +19,25 @@ from steppe.model.volume import (
     can_share_csi,
     offers,
 )
-from steppe.model.volume_attachment import MOVES, Attachment, Event, Mount, State, advance
+from steppe.model.volume_attachment import LETTING_GO, MOVES, Attachment, Event, Mount, State, advance
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES, version_key
 from steppe.state.volume_rules import (
+    any_controller,
+    attaches,
     can_fence_now,
     csi_users,
     fence_sentence,
     is_silent,
     lease_fence_ns,
     request_of,
+    twin_links,
     uses_by,
 )
 from steppe.state.volumes import (
     ATTACHMENTS,
     ATTACHMENTS_BY_NODE,
     ATTACHMENTS_BY_VOLUME,
-    CONTROLLERS_BY_PLUGIN,
     CSI_VOLUMES,
 )
 
@@ -97,6 +99,10 @@ def admit(view: View, volume: CsiVolume, alloc: Alloc) -> Attachment | str:
         others = [mount.use for mount in link.mounts] if link.node_id == node.id else link.uses
         if link.holds and not all(can_share_csi(use, other) for other in others):
             return held_sentence(view, link)
+    for link in twin_links(view, volume):
+        being_detached = link.node_id == node.id and link.state in LETTING_GO
+        if being_detached or not all(can_share_csi(use, other) for other in link.uses):
+            return f"{name} is the same disk as another: {held_sentence(view, link)}"
     fresh = _describe_use(view, volume, alloc, node, use)
     if here is None:
         link_or_wait = _open(view, fresh, node)
@@ -169,14 +175,7 @@ def _open(view: View, link: Attachment, node: Node) -> Attachment | str:
     controller = node.csi_controllers.get(link.plugin_id) or any_controller(view, link.plugin_id)
     if controller is None and plugin.requires_controller:
         return f'{name} waits for a controller of plugin "{link.plugin_id}"'
-    by_controller = controller is not None and "PUBLISH_UNPUBLISH_VOLUME" in controller.capabilities
-    return replace(link, external_node_id=plugin.external_node_id, by_controller=by_controller)
-
-
-def any_controller(view: View, plugin_id: str) -> PluginInfo | None:
-    """For what it can do, which it has said even if it is not healthy now."""
-    nodes = view.find(CONTROLLERS_BY_PLUGIN, plugin_id)
-    return nodes[0].csi_controllers[plugin_id] if nodes else None
+    return replace(link, external_node_id=plugin.external_node_id, by_controller=attaches(controller))
 
 
 def _lease_ns(view: View, alloc: Alloc) -> int:
@@ -202,9 +201,13 @@ def _move(view: View, volume: CsiVolume | None, link: Attachment, now_ns: int) -
             # A plugin may refuse to detach what a live node has staged. Unstaging unpublishes whatever is left.
             return advance(replace(link, mounts=(), last_mounts=link.mounts), Event.NODE_BACK)
         case State.DETACHING | State.FENCING:
-            return link if link.by_controller else advance(link, Event.DETACHED)
+            is_done = not link.by_controller or (now_ns >= link.doubt_until_ns and _twin_stays(view, volume, link))
+            return advance(link, Event.DETACHED) if is_done else link
         case State.FENCED:
             return link if view.get(NODES, link.node_id) else advance(link, Event.UNSTAGED)
+        case State.NEEDS_FENCE if not silent and not link.mounts:
+            # It is never taken into use again, since a fence that was not recorded may have detached it.
+            return advance(link, Event.UNWANTED)
         case State.NEEDS_FENCE if not silent:
             return restage(link, Event.NODE_BACK)
         case State.NEEDS_FENCE:
@@ -215,6 +218,14 @@ def _move(view: View, volume: CsiVolume | None, link: Attachment, now_ns: int) -
         return advance(link, Event.UNWANTED)
     # An operator's word was about a node that has since come back.
     return replace(link, released_by_operator=False, mounts=tuple(_with_lease(view, m) for m in link.mounts))
+
+
+def _twin_stays(view: View, volume: CsiVolume | None, link: Attachment) -> bool:
+    """A detach takes the disk from all its volumes on the node, so it is left to the last of them."""
+    if link.state is State.FENCING and not all(can_share_csi(use, use) for use in link.uses):
+        return False  # Another writer counts on this fence.
+    twins = twin_links(view, volume) if volume else ()
+    return any(twin.node_id == link.node_id and twin.by_controller and twin.state not in LETTING_GO for twin in twins)
 
 
 def restage(link: Attachment, event: Event) -> Attachment:
@@ -301,6 +312,9 @@ def _mount_steps(view: View, volume: CsiVolume, link: Attachment) -> Iterator[St
     # Being told to stop is not enough. Of a lost allocation, the node itself checks that it has exited.
     yield from (Step(Action.UNPUBLISH, link, mount.alloc_id) for mount, alloc in users if not alloc or alloc.ended)
     live = [mount for mount, alloc in users if alloc and alloc.live]
+    if link.attach_again and not all(mount.published for mount in live):
+        yield Step(Action.ATTACH, link)
+        return
     if link.state is State.STAGING:
         if live:
             yield Step(Action.STAGE, link)

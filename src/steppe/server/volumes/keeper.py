@@ -20,7 +20,7 @@ from steppe.state import volume_steps as steps
 from steppe.state.snapshot import Snapshot, View
 from steppe.state.tables import ALLOCS, NODES
 from steppe.state.transaction import Commit
-from steppe.state.volume_rules import host_users, is_silent
+from steppe.state.volume_rules import host_users, is_silent, twins_of
 from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
     ATTACHMENTS,
@@ -107,6 +107,8 @@ class Keeper:
         self._wake(*((VolumeKind.HOST, v.namespace, v.id) for _, _, v in commit.of(HOST_VOLUMES) if v))
         for (namespace, volume_id, node_id), _, link in commit.of(ATTACHMENTS):
             self._wake((VolumeKind.CSI, namespace, volume_id))
+            if volume := view.get(CSI_VOLUMES, (namespace, volume_id)):
+                self._wake(*((VolumeKind.CSI, *twin.key) for twin in twins_of(view, volume)))
             if link is None:  # The node may have been at its limit.
                 self._wake(*(key for key in _keys_on(view, node_id) if key in self._unserved))
         for node_id, old, new in commit.of(NODES):

@@ -66,6 +66,8 @@ def record_success(tx: Txn, step: Step, publish_context: dict[str, str], expande
             link = replace(link, mounts=staying, last_mounts=() if staying else link.mounts)
         case Action.NODE_EXPAND:
             link = replace(link, expanded_bytes=expanded_bytes, failure=None)
+        case Action.ATTACH if link.state is not State.ATTACHING:
+            link = replace(link, publish_context=publish_context, attach_again=False)
         case Action.ATTACH:
             link = advance(replace(link, publish_context=publish_context), Event.ATTACHED)
         case _:
@@ -78,8 +80,13 @@ def record_failure(tx: Txn, step: Step, failure: Failure, may_land_late: bool) -
         return
     if step.action in (Action.PUBLISH, Action.UNPUBLISH):
         link = _with_mount(link, step.alloc_id, failure=failure)
+    elif step.action is Action.ATTACH and link.state is not State.ATTACHING:
+        link = replace(link, attach_again=False)  # It was only a precaution, and must not stand in the mount's way.
     else:
         link = replace(link, failure=failure)
+    if step.action in (Action.STAGE, Action.PUBLISH) and link.by_controller and not failure.final:
+        # As after a late detach, or one at the provider. A disk that another mount has is not in question.
+        link = replace(link, attach_again=not any(mount.published for mount in link.mounts))
     _store(tx, replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) if may_land_late else link)
 
 
@@ -89,7 +96,7 @@ def _with_mount(link: Attachment, alloc_id: str, **changes: object) -> Attachmen
 
 def doubt_attaches(tx: Txn) -> None:
     """The last leader may have had a call in flight for any of these."""
-    attaching = [link for link in tx.ordered(ATTACHMENTS) if link.state is State.ATTACHING]
+    attaching = [link for link in tx.ordered(ATTACHMENTS) if link.state is State.ATTACHING or link.attach_again]
     tx.put_all(ATTACHMENTS, [replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) for link in attaching])
 
 
