@@ -19,7 +19,7 @@ def _to(verb: str) -> Permission:
 
 @ROUTES.get("/v1/operator/keyring/keys", "List the keyring's keys", _to("read"))
 async def keys(call: Call) -> list[Json]:
-    await call.server.keyring.active()
+    await call.server.keyring.begin()
     return await call.read(lambda view: [_key_document(key) for key in view.ordered(KEYS)])
 
 
@@ -39,7 +39,7 @@ async def remove(call: Call) -> Json:
 
 @ROUTES.get(JWKS_PATH, "Read the keys that verify workload identities", PUBLIC)
 async def jwks(call: Call) -> Json:
-    await call.server.keyring.active()
+    await call.server.keyring.begin()
     return {"keys": await call.read(public_keys)}
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, Generic
 
+from steppe.errors import Conflict
 from steppe.model.keys import Sealed
 from steppe.model.variable import items_purpose
 from steppe.model.volume import flags_purpose, secrets_purpose
 from steppe.state.acl import TOKENS
 from steppe.state.schema import Table, V
 from steppe.state.snapshot import View
-from steppe.state.variables import VARIABLES
+from steppe.state.variables import KEYS, VARIABLES
 from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES
 
 
@@ -34,6 +35,12 @@ SEALED: Final[tuple[Holder[Any], ...]] = (
     Holder(CSI_VOLUMES, "sealed_flags", lambda volume: flags_purpose(volume.key)),
     Holder(ATTACHMENTS, "sealed_flags", lambda link: flags_purpose(link.volume_key)),
 )
+
+
+def need_keys(view: View, *held: Sealed | None) -> None:
+    """For what was sealed before the transaction that stores it. Nothing has kept its key from being removed."""
+    if any(sealed and view.get(KEYS, sealed.key_id) is None for sealed in held):
+        raise Conflict("a key was removed from the keyring during the request, so nothing was stored; send it again")
 
 
 def keys_in_use(view: View) -> set[str]:

@@ -5,6 +5,7 @@ from steppe.model.alloc import ClientStatus
 from steppe.model.keys import KeyState, RingKey
 from steppe.model.record import replace
 from steppe.server.keyring.holders import keys_in_use
+from steppe.state.acl import TOKENS
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS
 from steppe.state.transaction import Txn
@@ -38,8 +39,13 @@ def remove_key(tx: Txn, key_id: str, *, force: bool, root_lost: bool) -> None:
         raise NotFound("root key not found")
     if key.state is KeyState.ACTIVE and not (force and root_lost):
         raise Conflict("active root key cannot be deleted - call rotate first")
+    if force and root_lost:
+        # A token works by its hash. Deleting them all instead would leave nobody who may remove the key.
+        unreadable = [token for token in tx.rows(TOKENS) if token.secret and token.secret.key_id == key_id]
+        tx.put_all(TOKENS, [replace(token, secret=None) for token in unreadable])
     if key.id in keys_in_use(tx):
-        raise Conflict("root key in use, cannot delete: data is encrypted with it. Rotate with -full first.")
+        cure = "Put the root key back, or delete that data." if root_lost else "Rotate with -full first."
+        raise Conflict(f"root key in use, cannot delete: data is encrypted with it. {cure}")
     if not force and _may_have_signed(tx, key):
         raise Conflict("root key in use, cannot delete: running tasks may hold identities that it signed. Use -force.")
     tx.delete(KEYS, key_id)

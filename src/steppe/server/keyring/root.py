@@ -2,9 +2,11 @@
 
 import base64
 import binascii
+import contextlib
 import hashlib
 import os
 import secrets
+import stat
 import tempfile
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from steppe.errors import Unavailable
 KEY_BYTES = 32
 _IN_MEMORY = secrets.token_bytes(KEY_BYTES)
 _MAX_FILE_BYTES = 1024
-_HOW_TO_MAKE = "`head -c 32 /dev/urandom | base64`"
+_HOW_TO_MAKE = "`(umask 077; head -c 32 /dev/urandom | base64 > root.key)`"
 
 
 def fingerprint(secret: bytes) -> str:
@@ -54,6 +56,13 @@ class RootKey:
         except OSError as error:
             raise Unavailable(f"cannot write the root key to {self._path}: {error.strerror}") from None
         return secret
+
+    def exposure(self) -> str:
+        """A warning, if the file is open to all."""
+        with contextlib.suppress(OSError):
+            if self._path is not None and self._path.stat().st_mode & stat.S_IRWXO:
+                return f"every user of this machine has access to the root key; run `chmod 600 {self._path}`"
+        return ""
 
     def _read(self) -> bytes | None:
         if self._path is None:

@@ -23,6 +23,7 @@ from steppe.state.variables import KEYS
 log = logging.getLogger(__name__)
 
 Sealer = Callable[[bytes, str], Sealed]
+WATCH_S = 60
 RESEAL_BATCH = 8  # Rows of up to 64 KiB, in a journal entry of bounded size.
 
 
@@ -38,6 +39,11 @@ class Keyring:
         for root_id in {key.root_id for key in (view or self._store.snapshot).rows(KEYS)}:
             self._root.matching(root_id)
 
+    async def begin(self) -> None:
+        """Makes the first key, if there is none at all."""
+        if not self._store.snapshot.size(KEYS):
+            await self.active()
+
     async def active(self) -> RingKey:
         if (key := life.key_in(self._store.snapshot, KeyState.ACTIVE)) is None:
             async with self._adding:
@@ -46,7 +52,7 @@ class Keyring:
         return key
 
     async def sealer(self) -> Sealer:
-        """Call it in the transaction that stores the result, so that its key cannot be removed in between."""
+        """Call it in the transaction that stores the result, or else check there with `holders.need_keys`."""
         await self.active()
         return self._seal
 
@@ -82,11 +88,20 @@ class Keyring:
             return str(error)
         return ""
 
+    async def watch(self) -> None:
+        """On every server, or a follower with the wrong root key would be found out only when it leads."""
+        index, said = 0, ""
+        while True:
+            _, index = await self._store.query(lambda view: view.size(KEYS), index, WATCH_S)
+            trouble = self.trouble()
+            notice = f"this server cannot use variables or identities: {trouble}" if trouble else self._root.exposure()
+            if notice and notice != said:
+                log.log(logging.ERROR if trouble else logging.WARNING, "%s", notice)
+            said = notice
+
     async def lead(self) -> None:
         """Rotates the active key when it is old, having published its successor for half of that time."""
         store, index = self._store, 0
-        if trouble := self.trouble():
-            log.error("variables and workload identities are out of use: %s", trouble)
         while True:
             wait_ns = self._config.root_key_gc_interval_ns
             if (waiting := life.key_in(store.snapshot, KeyState.PREPUBLISHED)) is not None:

@@ -8,9 +8,12 @@ import logging
 from typing import IO, TYPE_CHECKING
 
 from steppe.errors import Invalid, Unavailable
+from steppe.model.record import replace
+from steppe.model.volume_attachment import Attachment
 from steppe.server.snapshots.archive import read_archive
 from steppe.state.difference import transaction_at
 from steppe.state.snapshot import Snapshot
+from steppe.state.variables import KEYS
 from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES
 
 if TYPE_CHECKING:
@@ -48,5 +51,13 @@ def _with_attachments_of(present: Snapshot, saved: Snapshot) -> Snapshot:
         if present.get(CSI_VOLUMES, link.volume_key) is not None and present.get(ATTACHMENTS, link.key) is None
     ]
     tx = transaction_at(saved, saved.index + 1)
-    tx.replay(ATTACHMENTS, list(present.rows(ATTACHMENTS)), ended)
+    tx.replay(ATTACHMENTS, [_readable_in(saved, link) for link in present.rows(ATTACHMENTS)], ended)
     return tx.finish()[0]
+
+
+def _readable_in(saved: Snapshot, link: Attachment) -> Attachment:
+    """Its mount flags may be sealed under a key that is newer than the snapshot."""
+    if link.sealed_flags is None or saved.get(KEYS, link.sealed_flags.key_id) is not None:
+        return link
+    volume = saved.get(CSI_VOLUMES, link.volume_key)
+    return replace(link, sealed_flags=volume.sealed_flags if volume else None)

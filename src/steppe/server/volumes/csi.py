@@ -10,6 +10,7 @@ from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import VolumeKind
 from steppe.model.record import replace
 from steppe.model.volume import Access, CsiVolume, Secrets, VolumeKey, VolumeState
+from steppe.server.keyring.holders import need_keys
 from steppe.server.volumes.checks import check_csi_volume, check_name
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
 from steppe.server.volumes.outcomes import forgive
@@ -194,6 +195,7 @@ def _add(tx: Txn, spec: CsiVolume) -> None:
     if tx.get(CSI_VOLUMES, spec.key) is not None:
         raise Conflict(f'a job has just made a volume "{spec.id}"')
     _check_twins(tx, spec)
+    need_keys(tx, spec.sealed_secrets, spec.sealed_flags)
     tx.put(CSI_VOLUMES, replace(spec, create_time_ns=tx.now_ns, modify_time_ns=tx.now_ns))
 
 
@@ -258,6 +260,7 @@ def _merged(view: View, old: CsiVolume, spec: CsiVolume) -> CsiVolume:
 
 
 def _replace_spec(tx: Txn, volume: CsiVolume) -> None:
+    need_keys(tx, volume.sealed_secrets, volume.sealed_flags)
     tx.put(CSI_VOLUMES, replace(volume, failure=None, modify_time_ns=tx.now_ns))
     tx.put_all(
         ATTACHMENTS, [forgive(each) for each in tx.find(ATTACHMENTS_BY_VOLUME, volume.key) if last_failure(each)]
