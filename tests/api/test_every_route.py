@@ -12,7 +12,12 @@ from msgspec import inspect
 from steppe.api.bodies import MAX_BODY_BYTES
 from steppe.api.permissions import Scope, Source
 from steppe.api.table import Routes
-from tests.api.inside import NODE_ID, job
+from steppe.errors import NotFound
+from steppe.rpc import allocs
+from steppe.rpc.methods import Method, Router, StreamMethod
+from steppe.rpc.nodes import REGISTER, Registration
+from steppe.rpc.services import READ_CHECKS
+from tests.api.inside import NODE, NODE_ID, job
 
 NOT_OBJECTS = [b"{", b"[1]", b'"text"', b"7", b"\xff\xfe", b'{"a": "\\ud800"}', b"[" * 100_000, b'{"a":1}{"b":2}']
 ODD_VALUES = [None, "", "*", "x" * 300, "../..", "\0", "é\n", -1, 0, 1, 2**63 - 1, 2**70, 1.5, True, [], [None], {}]
@@ -56,6 +61,18 @@ async def real_paths(api):
 async def send(api, method, path, **options):
     async with api.http.request(method, path, **options) as reply:
         return reply.status, "" if reply.status == 200 else await reply.text()
+
+
+async def connect_a_node_that_runs_nothing(api):
+    async def refuse(*_):
+        raise NotFound("this node has no such thing")
+
+    router = Router()
+    for method in (*vars(allocs).values(), READ_CHECKS):
+        if isinstance(method, Method | StreamMethod):
+            (router.handle if isinstance(method, Method) else router.handle_stream)(method, refuse)
+    peer = await api.host.server.clients.dial_in_memory(router)
+    await peer.call(REGISTER, Registration(NODE, "0" * 36))
 
 
 def wrong_value(shape):
@@ -103,6 +120,8 @@ async def test_a_malformed_body_is_refused_by_name_and_changes_nothing(api):
 @pytest.mark.parametrize("seed", range(2))
 async def test_odd_requests_never_fault_and_a_refused_one_changes_nothing(api, seed, caplog):
     rng, routes = random.Random(seed), await real_paths(api)
+    await connect_a_node_that_runs_nothing(api)
+    await api.host.server.keyring.begin()  # Or else a write that is refused may be what makes the first key.
     rng.shuffle(routes)
     routes.sort(key=lambda pair: "DELETE" in pair[0].methods or pair[1].endswith("/purge"))
     for route, real_path in routes:
@@ -115,7 +134,7 @@ async def test_odd_requests_never_fault_and_a_refused_one_changes_nothing(api, s
             written = []
             with api.store.on_applied(lambda *_, written=written: written.append(inside_a_handler())):
                 status, text = await send(api, route.methods[0], path, params=query, data=data)
-            assert status < 500 or status == 503, (path, query, data, text)  # No node or plugin is connected.
+            assert status < 500, (path, query, data, text)
             assert status < 400 or (text and not any(written)), (path, query, data, text)
     assert not [record for record in caplog.records if record.exc_info]
 

@@ -17,6 +17,7 @@ from steppe.api.views.common import Json
 from steppe.errors import Invalid, NotFound, Unavailable
 from steppe.rpc.allocs import FileChunk
 from steppe.rpc.transport import split_address
+from steppe.state.tables import NODES
 
 ROUTES = Routes()
 
@@ -98,6 +99,8 @@ async def monitor(call: Call) -> web.StreamResponse:
     following = Following(call.text("log_level", "info"), call.flag("log_json"))
     parse_level(following.level)
     if node_id and (host.client is None or node_id != host.client.node.id):
+        if call.view.get(NODES, node_id) is None:
+            raise NotFound("node not found")
         with call.server.clients.stream(node_id, MONITOR, following) as channel:
             return await send_chunks(call, lambda: _chunk(channel.receive()), plain=plain)
     if server_id := call.text("server_id"):
