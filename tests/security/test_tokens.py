@@ -146,6 +146,22 @@ async def test_lists_search_and_events_hold_only_what_the_token_may_read(api):
     assert await api.status(secret, "GET", "event/stream?topic=ACLToken") == 403
 
 
+async def test_a_plan_counts_its_victims_but_names_only_those_that_the_token_may_read(api):
+    await api.put("namespace", {"Name": "other"})
+    await api.put("operator/scheduler/configuration", {"PreemptionConfig": {"ServiceSchedulerEnabled": True}})
+    for namespace, name in (("other", "theirs"), ("default", "ours")):
+        await api.run(job(name, memory=400_000, Namespace=namespace, Priority=10))
+    (hidden,) = await api.get("allocations?namespace=other")
+    body = {"Job": job("urgent", memory=900_000, Priority=90), "Diff": True}
+    for secret, named in ((api.root["SecretID"], ["ours", "theirs"]), (await api.secret(WRITE), ["ours"])):
+        async with api.http.put("/v1/job/urgent/plan", json=body, headers=as_token(secret)) as reply:
+            text = await reply.text()
+        annotations = json.loads(text)["Annotations"]
+        assert sorted(victim["JobID"] for victim in annotations["PreemptedAllocs"]) == named
+        assert annotations["DesiredTGUpdates"]["g"]["Preemptions"] == 2
+        assert ("theirs" in text) == (hidden["ID"] in text) == ("theirs" in named)
+
+
 async def test_a_workload_has_its_own_variables_and_the_policies_bound_to_it(api):
     await api.run(job("web"))
     for path in ("nomad/jobs/web", "shared"):

@@ -11,9 +11,7 @@ import os
 import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, cast
-
-from aiohttp import web
+from typing import Any
 
 from steppe.agent import addresses, collector, exposure
 from steppe.agent.audit_file import AuditFile
@@ -24,7 +22,7 @@ from steppe.api.agent_log import MONITOR, send_log
 from steppe.api.app import make_app
 from steppe.api.audit import AuditLog
 from steppe.api.authorisers import AskTheServer, StoredTokens
-from steppe.api.connections import IDLE_S, Connections
+from steppe.api.connections import Connections, connections_to
 from steppe.api.host import Host
 from steppe.api.table import load_routes
 from steppe.errors import SteppeError, Unavailable
@@ -147,6 +145,7 @@ class Agent:
         if server.cluster is None:
             self._keep_running("server", server.run())
             await server.ready()
+        self._keep_running("keyring", server.keyring.watch())
         serve_leavers(server)
         self._parts.push_async_callback(server.clients.close)
         port = self._rpc.port
@@ -174,12 +173,8 @@ class Agent:
         if server is not None and (cluster := server.cluster) is not None:
             forwarder = await self._parts.enter_async_context(Forwarder(self.host, cluster.link.tunnel, LEADER_LOST))
             app.middlewares.append(route_to_leader(self.host, cluster, forwarder))
-        runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1, keepalive_timeout=IDLE_S
-        )
-        await runner.setup()
-        self._parts.push_async_callback(runner.cleanup)
-        connections, port = Connections(cast(web.Server, runner.server), self.host.config.limits), self._http.port
+        connections = await self._parts.enter_async_context(connections_to(app, self.host.config.limits))
+        port = self._http.port
         for host in self._http.hosts:
             port = await self._listen_for_http(connections, host, port)
         self.host.http_address = self._http.public_address(port)

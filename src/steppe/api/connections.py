@@ -1,11 +1,14 @@
 """Limits on HTTP connections: how many there may be, and for how long one may refuse to read."""
 
 import asyncio
+import contextlib
 import logging
 import resource
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Final, cast
+
+from aiohttp import web
 
 from steppe.model.record import SECOND_NS
 from steppe.specs.agent_config import Limits
@@ -14,6 +17,18 @@ log = logging.getLogger(__name__)
 
 IDLE_S: Final = 300  # For a connection that is between requests, or has not finished a request's headers.
 REFUSED_LINGER_S: Final = 1
+
+
+@contextlib.asynccontextmanager
+async def connections_to(app: web.Application, limits: Limits) -> AsyncIterator["Connections"]:
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1, keepalive_timeout=IDLE_S
+    )
+    await runner.setup()
+    try:
+        yield Connections(cast(web.Server, runner.server), limits)
+    finally:
+        await runner.cleanup()
 
 
 class Connections:
