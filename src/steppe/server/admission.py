@@ -9,7 +9,7 @@ from steppe.model.job.job import Job
 from steppe.specs.agent_config import AgentConfig
 from steppe.specs.job.decode import decode_job
 from steppe.specs.job.support import unsupported
-from steppe.specs.job.validate import validate_job
+from steppe.specs.job.validate import Verdict, validate_job
 from steppe.state.snapshot import View
 from steppe.state.tables import JOBS, NAMESPACES, NODE_POOLS, SCHEDULER_CONFIG
 
@@ -27,9 +27,13 @@ def read_job(view: View, document: dict[str, Any], config: AgentConfig, namespac
     )
 
 
+def judge(job: Job, config: AgentConfig) -> Verdict:
+    return validate_job(job, max_priority=config.server.job_max_priority, max_count=config.server.job_max_count)
+
+
 def admit(view: View, job: Job, config: AgentConfig) -> str:
     """Raises if the job is refused, and otherwise returns the warnings about it."""
-    verdict = validate_job(job)
+    verdict = judge(job, config)
     if verdict.errors:
         raise Invalid(verdict.error_text)
     if missing := unsupported(job):
@@ -41,7 +45,6 @@ def admit(view: View, job: Job, config: AgentConfig) -> str:
             'Vault "default" not enabled but used in the job: '
             "set vault { enabled = true } on the servers, and its address on the clients"
         )
-    check_limits(job, config)
     namespace = view.get(NAMESPACES, job.namespace)
     if namespace is None:
         raise Invalid(f'job "{job.id}" is in nonexistent namespace "{job.namespace}"')

@@ -18,7 +18,7 @@ from steppe.errors import Invalid
 from steppe.model.cluster import DEFAULT
 from steppe.model.history import Submission
 from steppe.model.job.job import Job
-from steppe.server.admission import read_job
+from steppe.server.admission import judge, read_job
 from steppe.server.jobs import register_job
 from steppe.server.services.notes import without_consul
 from steppe.specs.job.decode import decode_job
@@ -81,7 +81,7 @@ def _parse(body: ParseRequest) -> Json:
 
 @ROUTES.put("/v1/validate/job", "Validate a job", in_namespace("read-job", source=Source.BODY))
 async def validate(call: Call, body: JobRequest) -> Json:
-    verdict = validate_job(_submitted(call, body))
+    verdict = judge(_submitted(call, body), call.server.config)
     return {
         "DriverConfigValidated": True,
         "ValidationErrors": verdict.errors or None,
