@@ -1,6 +1,7 @@
-"""How full the fleet is at the first failed placement, under Steppe and under Nomad: `python -m bench.quality`.
+"""How full the fleet is at the first failed placement, under Steppe and under Nomad: `python -m bench.scale quality`.
 
-Both get the same fleet of three machine sizes, and the same stream of small services and batch jobs, one at a time.
+Both get the same fleet of three machine sizes, and the same stream of services and batch jobs, one at a time. A few
+of the jobs need half of the largest machine, and so fail early if the small ones were scattered.
 """
 
 import random
@@ -11,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from bench.rig import PASSIVE, Json, job, node, server
-from tests.support import nomad
+from tests.support import needs, nomad
 from tests.support.cluster import until
 
-NODES = 60
-SEEDS = range(3)
+NODES = 120
+SEEDS = range(5)
 MACHINES = ((8_192, 4_000), (16_384, 8_000), (32_768, 16_000))  # MB, MHz
-SHAPES = ((256, 100), (512, 500), (1024, 250), (2048, 1000), (4096, 2000))
+SHAPES = ((256, 100), (512, 500), (1024, 250), (2048, 1000), (4096, 2000), (16_384, 4000))
+WEIGHTS = (10, 10, 10, 10, 10, 1)
 
 
 def stream(seed: int) -> Iterator[Json]:
     rng = random.Random(seed)
     for number in range(10**6):
-        yield job(f"job-{number}", rng.randint(1, 5), *rng.choice(SHAPES), kind=rng.choice(("service", "batch")))
+        (shape,) = rng.choices(SHAPES, WEIGHTS)
+        yield job(f"job-{number}", rng.randint(1, 5), *shape, kind=rng.choice(("service", "batch")))
 
 
 def fill(api: Callable[..., Any], seed: int) -> tuple[float, float]:
@@ -43,19 +46,23 @@ def fill(api: Callable[..., Any], seed: int) -> tuple[float, float]:
     return memory_mb / all_mb, cpu_mhz / all_mhz
 
 
-def main() -> None:
+def fill_nomad(fleet: list[Json], seed: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as home, nomad.agent(Path(home), f"server {{\n{PASSIVE}\n}}") as found:
+        address, rpc_port = found
+        nomad.register_nodes(address, rpc_port, fleet)
+        return fill(partial(nomad.call, address), seed)
+
+
+def quality() -> None:
+    """How full the fleet is at the first failed placement."""
     fleet = [node(number, *MACHINES[number % len(MACHINES)]) for number in range(NODES)]
     for seed in SEEDS:
         with server() as rig:
             rig.register(fleet)
-            ours = fill(rig.call, seed)
-        with tempfile.TemporaryDirectory() as home, nomad.agent(Path(home), f"server {{\n{PASSIVE}\n}}") as found:
-            address, rpc_port = found
-            nomad.register_nodes(address, rpc_port, fleet)
-            theirs = fill(partial(nomad.call, address), seed)
-        for name, (memory, cpu) in (("Steppe", ours), ("Nomad", theirs)):
-            print(f"seed {seed}, {name}: {memory:.1%} of memory, {cpu:.1%} of CPU")
-
-
-if __name__ == "__main__":
-    main()
+            filled = {"Steppe": fill(rig.call, seed)}
+        if needs.SHARED.is_dir():
+            filled["Nomad"] = fill_nomad(fleet, seed)
+        shares = (f"{name} {memory:.1%} of memory, {cpu:.1%} of CPU" for name, (memory, cpu) in filled.items())
+        print(f"  stream {seed}: {'; '.join(shares)}", flush=True)
+    if not needs.SHARED.is_dir():
+        print("  Nomad was not run: it needs the folder ../shared")

@@ -4,16 +4,20 @@ import contextlib
 import http.client
 import json
 import subprocess
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import psutil
 
 from tests.support.cluster import STEPPE, Cluster
+from tests.support.etcd import EtcdCluster
 
 Json = dict[str, Any]
 PASSIVE = 'min_heartbeat_ttl = "2h"\nheartbeat_grace = "2h"\nfailover_heartbeat_ttl = "2h"'
@@ -31,6 +35,7 @@ def node(number: int, memory_mb: int = 262_144, cpu_mhz: int = 64_000) -> Json:
         "Datacenter": zone,
         "NodePool": "default",
         "Status": "ready",
+        "Meta": {"rack": f"rack-{number % 50}"},
         "Attributes": {"kernel.name": "linux", "driver.raw_exec": "1", "nomad.version": "1.11.3"},
         "Drivers": {"raw_exec": {"Detected": True, "Healthy": True}},
         "NodeResources": {
@@ -140,10 +145,29 @@ class Rig:
         return [*STEPPE, "fleet", f"-servers=127.0.0.1:{self.cluster.server.rpc}"]
 
 
+def stateful_jobs(rig: Rig, replicas: int) -> list[Json]:
+    """Jobs of 100, once each replica's own volume is registered in some zone."""
+    for number in range(replicas):
+        name, zone = f"db{number // 100}[{number % 100}]", {"Segments": {"zone": ZONES[number % len(ZONES)]}}
+        volume = {"ID": name, "Name": name, "ExternalID": name, "PluginID": "disks"}
+        volume |= {"RequestedCapabilities": [WRITER], "RequestedTopologies": {"Required": [zone]}}
+        rig.call("PUT", f"volume/csi/{quote(name)}", {"Volumes": [volume]})
+    request = {"Name": "v", "Type": "csi", "PerAlloc": True, **WRITER}
+    return [job(f"db{n}", 100, Volumes={"v": request | {"Source": f"db{n}"}}) for n in range(replicas // 100)]
+
+
 @contextlib.contextmanager
-def server(settings: str = PASSIVE) -> Iterator[Rig]:
-    with Cluster(server=settings, settings='log_level = "WARN"', env={"STEPPE_CHECK_INVARIANTS": ""}) as cluster:
-        yield Rig(cluster)
+def server(settings: str = PASSIVE, etcd_members: int = 0) -> Iterator[Rig]:
+    """On SQLite, or on an etcd cluster of its own."""
+    with contextlib.ExitStack() as stack:
+        if etcd_members:
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="steppe-etcd-")))
+            etcd = stack.enter_context(EtcdCluster.of(home, etcd_members))
+            settings += "\n" + etcd.settings("/bench", home / "root.key")
+        cluster = Cluster(server=settings, settings='log_level = "WARN"', env={"STEPPE_CHECK_INVARIANTS": ""})
+        rig = Rig(stack.enter_context(cluster))
+        wait_for(lambda: rig.call("GET", "status/leader"))
+        yield rig
 
 
 def wait_for(check: Any, seconds: float = 600) -> float:

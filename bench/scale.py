@@ -1,10 +1,12 @@
-"""How one server behaves at scale: `python -m bench.scale [live] [million] [growth] [storms]`."""
+"""How one server behaves at scale: `python -m bench.scale [live] [million] [growth] [storms] [etcd] [quality]`."""
 
 import sys
 import time
 from collections.abc import Callable
 
-from bench.rig import WRITER, ZONES, Rig, job, node, server, wait_for
+from bench.journals import etcd
+from bench.quality import quality
+from bench.rig import Rig, job, node, server, stateful_jobs, wait_for
 
 IDLE_S = 60  # Longer than a node of this fleet takes between heartbeats.
 
@@ -52,15 +54,7 @@ def _more_jobs(rig: Rig, size: int) -> None:
 
 
 def _more_volumes(rig: Rig, size: int) -> None:
-    for number in range(size):
-        name, zone = f"db{number // 100}[{number % 100}]", {"Segments": {"zone": ZONES[number % len(ZONES)]}}
-        volume = {"ID": name, "Name": name, "ExternalID": name, "PluginID": "disks"}
-        volume |= {"RequestedCapabilities": [WRITER], "RequestedTopologies": {"Required": [zone]}}
-        rig.call("PUT", f"volume/csi/{name.replace('[', '%5B').replace(']', '%5D')}", {"Volumes": [volume]})
-    requests = [
-        {"Name": "v", "Type": "csi", "Source": f"db{n}", "PerAlloc": True, **WRITER} for n in range(size // 100)
-    ]
-    rig.submit([job(request["Source"], 100, Volumes={"v": request}) for request in requests])
+    rig.submit(stateful_jobs(rig, size))
 
 
 def _more_blocked(rig: Rig, size: int) -> None:
@@ -132,7 +126,7 @@ def _ms(seconds: list[float]) -> str:
     return f"{max(seconds) * 1000:.0f} ms"
 
 
-SCENARIOS: dict[str, Callable[[], None]] = {run.__name__: run for run in (live, million, growth, storms)}
+SCENARIOS: dict[str, Callable[[], None]] = {run.__name__: run for run in (live, million, growth, storms, etcd, quality)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SCENARIOS:
