@@ -1,6 +1,7 @@
 """Indexes, tallies, the stored form and read tracking, against a plain dictionary."""
 
 from collections import Counter
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,10 +50,14 @@ def assert_holds(view, expected):
     assert counts == Counter(alloc.status for alloc in expected.values())
 
 
-@given(histories)
-def test_every_snapshot_keeps_what_it_held(history):
-    for _, snapshot, _, expected in list(play(history)):
-        assert_holds(snapshot, expected)
+@given(histories, st.integers(0, 5))
+def test_every_snapshot_keeps_what_it_held(history, longest_tuple):
+    with mock.patch.object(ALLOCS_BY_NODE, "longest_tuple", longest_tuple):
+        for _, snapshot, _, expected in list(play(history)):
+            assert_holds(snapshot, expected)
+            assert snapshot.groups(ALLOCS_BY_NODE) == sorted({alloc.node_id for alloc in expected.values()})
+            for node in NODES:
+                assert snapshot.count(ALLOCS_BY_NODE, node) == len(snapshot.find(ALLOCS_BY_NODE, node))
 
 
 @given(histories)

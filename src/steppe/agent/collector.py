@@ -3,8 +3,12 @@
 import asyncio
 import gc
 import sys
+import time
+from collections.abc import Callable
 
 YOUNG_OBJECTS = 10_000
+BURST_S = 0.5
+SKIPS_IN_A_BURST = 15
 SWEEP_EVERY_S = 3600
 SWEEP_GROWTH = 1.25
 
@@ -15,29 +19,48 @@ def pause_collector() -> None:
 
 
 async def tend_collector() -> None:
-    """Freezes what survives a collection, so that each object is looked at once, in a short pause.
+    """Freezes what survives a collection, so that each object is looked at once at most, in a short pause.
 
     A frozen object can still become part of a dead cycle. So everything is looked at again, at most once an hour,
     if the process has grown.
     """
+    freezer = Freezer()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS, 5, 10)
-    gc.callbacks.append(_freeze_survivors)
+    gc.callbacks.append(freezer)
     gc.enable()
     swept_blocks = sys.getallocatedblocks()
     try:
         while True:
             await asyncio.sleep(SWEEP_EVERY_S)
             if sys.getallocatedblocks() > swept_blocks * SWEEP_GROWTH:
+                freezer.skips = 0
                 gc.unfreeze()
                 gc.collect()
                 gc.freeze()
                 swept_blocks = sys.getallocatedblocks()
     finally:
-        gc.callbacks.remove(_freeze_survivors)
+        gc.callbacks.remove(freezer)
 
 
-def _freeze_survivors(phase: str, info: dict[str, int]) -> None:
-    # When most of the young objects were garbage, the state is not growing, and the rest are likely to die too.
-    if phase == "stop" and info["collected"] < YOUNG_OBJECTS // 2:
-        gc.freeze()
+class Freezer:
+    """Called around each collection. While the state grows fast and makes no garbage, only a sample is looked at."""
+
+    def __init__(self, clock_s: Callable[[], float] = time.monotonic) -> None:
+        self._clock_s, self._last_s = clock_s, clock_s()
+        self._skipping = False
+        self.skips = 0
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._skipping = self.skips > 0 and self._clock_s() - self._last_s < BURST_S
+            if self._skipping:
+                self.skips -= 1
+                gc.freeze()
+            return
+        self._last_s = self._clock_s()
+        if not self._skipping:
+            self.skips = SKIPS_IN_A_BURST if info["collected"] < YOUNG_OBJECTS // 100 else 0
+            # When most of the young objects were garbage, the state is not growing, and the rest are likely to die too.
+            if info["collected"] < YOUNG_OBJECTS // 2:
+                gc.freeze()

@@ -7,7 +7,7 @@ import os
 import resource
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,6 @@ from steppe.specs.agent_config import AgentConfig
 from steppe.specs.agent_files import load_agent_config
 
 log = logging.getLogger(__name__)
-
-# Settings that an agent must not seem to honour.
-_NOT_BUILT: dict[str, Callable[[AgentConfig], object]] = {}
 
 
 def run_agent(config_paths: Sequence[str], overrides: dict[str, Any], dev: bool) -> int:
@@ -48,9 +45,6 @@ def _load(paths: Sequence[str], overrides: dict[str, Any], base: dict[str, Any])
         raise Invalid("the agent has no role: enable `server` or `client` in its files, or try `steppe agent -dev`")
     if not config.data_dir:
         raise Invalid("the agent has no data directory: set `data_dir`, or pass -data-dir")
-    for name, is_set in _NOT_BUILT.items():
-        if is_set(config):
-            raise Invalid(f"the setting `{name}` is not supported by this version of Steppe; remove it")
     name = config.name or socket.gethostname()
     return replace(config, name=name, data_dir=os.path.abspath(config.data_dir)), warnings
 

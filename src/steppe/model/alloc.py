@@ -40,6 +40,7 @@ class ClientStatus(StrEnum):
 
 
 ENDED = frozenset({ClientStatus.COMPLETE, ClientStatus.FAILED, ClientStatus.LOST})
+_RUN = Desired.RUN  # Looking a member up is slow in Python 3.11, and `live` is asked of every allocation many times.
 
 
 class Resources(Record, frozen=True, array_like=True):
@@ -188,7 +189,7 @@ class Alloc(Record, frozen=True, array_like=True):
     @property
     def live(self) -> bool:
         """It is wanted and has not ended, so it holds a role in its slot and counts against its node."""
-        return self.desired is Desired.RUN and self.status not in ENDED
+        return self.desired is _RUN and self.status not in ENDED
 
     @property
     def serving(self) -> bool:

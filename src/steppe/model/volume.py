@@ -193,7 +193,7 @@ def can_share_host(a: Use, b: Use) -> bool:
 
 def reaches(node: Topology, volume: tuple[Topology, ...]) -> bool:
     """Whether a node has all the segments of one of a volume's topologies. Keys are compared without case."""
-    if not volume or any(wanted.items() <= node.items() for wanted in volume):
+    if not volume or node in volume or any(wanted.items() <= node.items() for wanted in volume):
         return True
     has = {key.lower(): value for key, value in node.items()}
     return any(all(has.get(key.lower()) == value for key, value in wanted.items()) for wanted in volume)
@@ -201,7 +201,9 @@ def reaches(node: Topology, volume: tuple[Topology, ...]) -> bool:
 
 def offers(capabilities: tuple[Capability, ...], access_mode: str, attachment_mode: str) -> bool:
     """Whether a volume was made for this use. A mode that the request leaves out matches any."""
-    return not capabilities or any(
+    if not capabilities or Capability(access_mode, attachment_mode) in capabilities:
+        return True
+    return any(
         access_mode in ("", offer.access_mode) and attachment_mode in ("", offer.attachment_mode)
         for offer in capabilities
     )

@@ -51,10 +51,11 @@ class Coded:
 
     def __init__(self, read: Reader, subject: Hashable, nodes: Sequence[Node]) -> None:
         self._read, self._subject = read, subject
-        self._code_of: dict[Hashable, int] = {}
         self._verdicts: Cache[Hashable, Mask] = Cache(_VERDICTS_KEPT)
-        self.values: list[Any] = []
-        self.codes: Ints = np.fromiter(map(self._encode, nodes), np.intp, len(nodes))
+        facts = [read(node, subject) for node in nodes]
+        self.values: list[Any] = list(dict.fromkeys(facts))
+        self._code_of = {value: code for code, value in enumerate(self.values)}
+        self.codes: Ints = np.fromiter(map(self._code_of.__getitem__, facts), np.intp, len(nodes))
 
     @property
     def bloated(self) -> bool:

@@ -18,6 +18,7 @@ from steppe.scheduler.columns import Cache, Coded, Floats, Mask, barrier_of
 from steppe.scheduler.rules import (
     DATACENTER,
     NODE_CLASS,
+    NODE_POOL,
     SCHEDULABLE,
     Reader,
     Rule,
@@ -32,6 +33,7 @@ from steppe.state.transaction import Commit
 
 _COLUMNS_KEPT: Final = 128
 _SELECTIONS_KEPT: Final = 128
+_UNSETTLED_LOADS: Final = 2000
 _TIE_ORDER: Final = attrgetter("name", "id")
 
 
@@ -71,6 +73,14 @@ class Fleet:
         for alloc in view.rows(ALLOCS):
             if alloc.live:
                 self.usage.count(alloc, 1)
+        for subject in (NODE_POOL, DATACENTER, NODE_CLASS):  # Every evaluation reads these, so none waits for them.
+            self.column(subject)
+        self.mask(SCHEDULABLE)
+
+    @property
+    def is_far_behind(self) -> bool:
+        """Whether to settle before anyone asks. That moves all rows, so it waits for a share of them to change."""
+        return len(self._changed_nodes) * 32 > len(self.nodes) or len(self._changed_loads) > _UNSETTLED_LOADS
 
     def advance(self, view: View, commits: Iterable[Commit]) -> None:
         """Follows `commits`, which lead from this fleet's index to that of `view`. Older ones are passed over."""

@@ -6,6 +6,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from msgspec import Struct
+
 from steppe.model.alloc import Alloc, Reschedule
 from steppe.model.deployment import Deployment
 from steppe.model.job.job import Job
@@ -23,8 +25,7 @@ class Terrain(Protocol):
         """The schedulable nodes on which a system job's group belongs, with room for it or not, sorted."""
 
 
-@dataclass(slots=True)
-class Ask:
+class Ask(Struct, gc=False):
     """One allocation to place. `job` is the version to place, which is not always the newest."""
 
     job: Job

@@ -51,6 +51,7 @@ class Ranking:
         self._spread_term: Floats | None = None
         self.limits = [Distinct(limit, fleet, ledger.peers) for limit in limits_of(context.job, context.group)]
         self.refused: dict[int, str] = {}  # Rows that have the amounts but not the ports or cores, and why.
+        self._after_wave: tuple[Floats, Floats]
         self._score_all()
 
     @property
@@ -66,7 +67,8 @@ class Ranking:
         rows = np.flatnonzero(ranks >= floor)
         rows = rows[np.argsort(-ranks[rows], kind="stable")[:most]]
         # It ends where a node that has had its turn would be as good as the next one that has not.
-        rivals = np.maximum.accumulate(self._score_rows(rows, ahead=1)[1])
+        self._after_wave = self._score_ahead(rows)
+        rivals = np.maximum.accumulate(self._after_wave[1])
         ends = np.flatnonzero(rivals[:-1] >= ranks[rows[1:]])
         wave: list[int] = rows[: ends.item(0) + 1 if ends.size else most].tolist()
         return wave
@@ -86,10 +88,10 @@ class Ranking:
         return list(map(NodeScore, ids, finals, fits, crowding, repeat(None), liking))
 
     def count_wave(self, rows: list[int]) -> None:
-        """As `count`, for one new allocation on each of these rows."""
+        """As `count`, for one new allocation on each of these rows, which are the first of the last wave."""
         if not self._context.job.is_system:
             self._siblings.update({row: self._siblings.get(row, 0) + 1 for row in rows})
-            self._fit[rows], self._mean[rows] = self._score_rows(np.array(rows, np.intp), ahead=0)
+            self._fit[rows], self._mean[rows] = (column[: len(rows)] for column in self._after_wave)
 
     def ranks(self) -> Floats:
         """By row, higher is better, and OUT where the group cannot go. It may be shared: do not change it."""
@@ -188,13 +190,13 @@ class Ranking:
         slack += np.exp((free[MEMORY] - self._context.resources.memory_mb) * slope[MEMORY])
         return _fit(slack, self._packs)
 
-    def _score_rows(self, rows: Ints, ahead: int) -> tuple[Floats, Floats]:
-        """The fit and rank of rows that the selection allows, once each has `ahead` more. For groups without cores."""
+    def _score_ahead(self, rows: Ints) -> tuple[Floats, Floats]:
+        """The fit and rank of rows that the selection allows, once each has one more. For groups without cores."""
         wanted = self._context.resources
         amounts = np.array([[wanted.cpu_mhz], [wanted.memory_mb], [wanted.disk_mb]])
-        free = self._ledger.free_rows(rows)[:CORES] - ahead * amounts
+        free = self._ledger.free_rows(rows)[:CORES] - amounts
         fit = self._fit_of(free, self._fleet.slope[:, rows], wanted.cpu_mhz)
-        siblings = np.array([self._siblings.get(row, 0) + ahead for row in rows.tolist()])
+        siblings = np.array([self._siblings.get(row, 0) + 1 for row in rows.tolist()])
         total, terms = fit - (siblings + 1) / self._count, 2
         if self._affinity is not None:
             total, terms = total + self._affinity[rows], terms + (self._affinity[rows] != 0)

@@ -18,13 +18,14 @@ DISTINCT_HOSTS: Final = "distinct_hosts"
 DISTINCT_PROPERTY: Final = "distinct_property"
 NODE_ID: Final = "${node.unique.id}"
 NODE_CLASS: Final = "${node.class}"
+NODE_POOL: Final = "${node.pool}"
 DATACENTER: Final = "${node.datacenter}"
 _FIELDS: Final = {
     NODE_ID: "id",
     NODE_CLASS: "node_class",
     DATACENTER: "datacenter",
     "${node.unique.name}": "name",
-    "${node.pool}": "node_pool",
+    NODE_POOL: "node_pool",
 }
 
 
@@ -64,7 +65,7 @@ def match_rule(match: Constraint | Affinity) -> Rule:
 
 
 def pool_rule(pool: str) -> Rule:
-    return Rule(f'node pool "{pool}"', resolve, "${node.pool}", _in_pool, pool)
+    return Rule(f'node pool "{pool}"', resolve, NODE_POOL, _in_pool, pool)
 
 
 def datacenter_rule(patterns: tuple[str, ...]) -> Rule:

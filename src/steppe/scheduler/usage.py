@@ -1,6 +1,5 @@
 """What live allocations hold, by node."""
 
-from collections import Counter
 from typing import Final
 
 from steppe.model.alloc import Alloc
@@ -33,7 +32,7 @@ class Usage:
         self.amounts: dict[str, Amounts] = {}
         self.ports: dict[int, set[Endpoint]] = {}
         self.cores: dict[str, frozenset[int]] = {}
-        self.volumes = Counter[str]()  # Of every kind, and once for each allocation.
+        self.volumes: dict[str, int] = {}  # Of every kind, and once for each allocation.
 
     def count(self, alloc: Alloc, sign: int) -> None:
         """Adds an allocation, or with a `sign` of -1 takes it away."""
@@ -50,7 +49,7 @@ class Usage:
         if alloc.cores and not self.cores[node_id]:
             del self.cores[node_id]
         if alloc.volumes:
-            self.volumes[node_id] += sign * len(alloc.volumes)
+            self.volumes[node_id] = self.volumes.get(node_id, 0) + sign * len(alloc.volumes)
             if not self.volumes[node_id]:
                 del self.volumes[node_id]
         for port in alloc.ports:

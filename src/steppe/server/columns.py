@@ -28,7 +28,8 @@ class Columns:
         self._moved.set()
         if len(self._backlog) >= BACKLOG_LIMIT and not self._in_use.locked():
             self._advance()
-            self._fleet.settle()
+            if self._fleet.is_far_behind:
+                self._fleet.settle()
 
     @contextlib.asynccontextmanager
     async def at_least(self, index: int) -> AsyncIterator[tuple[Fleet, Snapshot]]:

@@ -43,11 +43,12 @@ class Table(Generic[K, V]):
 class Index(Generic[G, V]):
     """The rows of a table in groups. `groups` gives the groups that a row is in: often one, maybe none.
 
-    Indexes are derived, never stored, so adding one changes no format.
+    Indexes are derived, never stored, so adding one changes no format. A group of up to `longest_tuple` rows is copied
+    whole at each change. A high limit suits groups that change in bulk, or are read whole whenever they change.
     """
 
-    def __init__(self, table: Table[Any, V], groups: Callable[[V], tuple[G, ...]]) -> None:
-        self.table, self.groups = table, groups
+    def __init__(self, table: Table[Any, V], groups: Callable[[V], tuple[G, ...]], longest_tuple: int = 32) -> None:
+        self.table, self.groups, self.longest_tuple = table, groups, longest_tuple
         table.indexes.append(self)
 
 

@@ -57,8 +57,7 @@ class View:
         keys = self.maps.get(index, EMPTY).get(group)
         if keys is None:
             return []
-        rows = self.maps[index.table]
-        return [rows[key] for key in sorted(keys)]
+        return list(map(self.maps[index.table].__getitem__, sorted(keys)))
 
     def count(self, index: Index[G, V] | Tally[G, V], group: G) -> int:
         held = self.maps.get(index, EMPTY).get(group, 0)

@@ -15,6 +15,7 @@ from steppe.model.slot import Slot
 from steppe.state.schema import Index, Table, Tally, Total
 
 VersionKey = tuple[str, str, int, int]
+_WHOLE_JOB = 10_000  # An evaluation reads all of a job's slots, which costs far more than copying their keys.
 
 
 def version_key(job: Job | JobRef) -> VersionKey:
@@ -85,10 +86,10 @@ LAUNCHES: Table[JobKey, Launch] = Table("launches", Launch, lambda launch: (laun
 SLOTS: Table[tuple[str, str, str, int, str], Slot] = Table(
     "slots", Slot, lambda s: (s.namespace, s.job_id, s.group, s.index, s.node_id), _share_slots
 )
-SLOTS_BY_JOB: Index[JobKey, Slot] = Index(SLOTS, lambda slot: ((slot.namespace, slot.job_id),))
+SLOTS_BY_JOB: Index[JobKey, Slot] = Index(SLOTS, lambda slot: ((slot.namespace, slot.job_id),), _WHOLE_JOB)
 
 ALLOCS: Table[str, Alloc] = Table("allocs", Alloc, lambda alloc: alloc.id, _share_allocs)
-ALLOCS_BY_JOB: Index[JobKey, Alloc] = Index(ALLOCS, lambda alloc: ((alloc.job.namespace, alloc.job.id),))
+ALLOCS_BY_JOB: Index[JobKey, Alloc] = Index(ALLOCS, lambda alloc: ((alloc.job.namespace, alloc.job.id),), _WHOLE_JOB)
 ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.node_id,))
 # What the live allocations of each node hold.
 NODE_LOADS: Total[str, Load, Alloc] = Total(ALLOCS, lambda alloc: alloc.node_id, NO_LOAD, _reload)

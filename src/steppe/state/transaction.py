@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from steppe.state.members import after_moves, with_keys
 from steppe.state.schema import Index, K, Table, Tally, Total, V
 from steppe.state.snapshot import EMPTY, Snapshot, View
 
@@ -90,32 +91,43 @@ class Txn(View):
         return Snapshot(self.index, self.maps, self.changed_at, self.shrunk_at), Commit(self.index, self.changes)
 
     def _update_index(self, index: Index[Any, Any], changes: list[Change]) -> None:
-        groups_of = index.groups
-        moves: dict[Any, dict[Any, bool]] = defaultdict(dict)  # By group and key: whether the row is in it now.
-        shrunk = False
+        """The quick case: new rows only join groups."""
+        groups_of, joining = index.groups, dict[Any, list[Any]]()
         for key, old, new in changes:
             after = () if new is None else groups_of(new)
             if old is not None:
-                before = groups_of(old)
-                if before == after:
-                    continue
-                for group in before:
-                    moves[group][key], shrunk = False, True
+                if groups_of(old) != after:
+                    self._regroup(index, changes)
+                    return
+                continue
             for group in after:
-                moves[group][key] = True
-        if not moves:
-            return
-        if shrunk:
-            self.shrunk_at[index] = self.index
+                if (keys := joining.get(group)) is None:
+                    joining[group] = [key]
+                elif keys[-1] is not key:  # A row may name a group twice.
+                    keys.append(key)
+        if joining:
+            with self.maps.get(index, EMPTY).mutate() as draft:
+                for group, keys in joining.items():
+                    draft[group] = with_keys(draft.get(group, ()), keys, index.longest_tuple)
+                self.maps[index] = draft.finish()
+
+    def _regroup(self, index: Index[Any, Any], changes: list[Change]) -> None:
+        """The general case: rows also leave groups, and one row may move more than once."""
+        groups_of = index.groups
+        moves: dict[Any, dict[Any, bool]] = defaultdict(dict)  # By group and key: whether the row is in it now.
+        for key, old, new in changes:
+            before, after = () if old is None else groups_of(old), () if new is None else groups_of(new)
+            if before != after:
+                for group in before:
+                    moves[group][key], self.shrunk_at[index] = False, self.index
+                for group in after:
+                    moves[group][key] = True
         with self.maps.get(index, EMPTY).mutate() as draft:
             for group, moved in moves.items():
-                draft[group] = members = draft.get(group, EMPTY).update(moved)
-                if shrunk:
-                    for key in [key for key, stays in moved.items() if not stays]:
-                        members = members.delete(key)
+                if members := after_moves(draft.get(group, ()), moved, index.longest_tuple):
                     draft[group] = members
-                    if not members:
-                        del draft[group]
+                elif group in draft:
+                    del draft[group]
             self.maps[index] = draft.finish()
 
     def _update_total(self, total: Total[Any, Any, Any], changes: list[Change]) -> None:
@@ -140,9 +152,12 @@ class Txn(View):
             if new is not None:
                 for group in groups_of(new):
                     deltas[group] += 1
-        counts = self.maps.get(tally, EMPTY)
-        for group, delta in deltas.items():
-            if delta:
-                total = counts.get(group, 0) + delta
-                counts = counts.set(group, total) if total else counts.delete(group)
-        self.maps[tally] = counts
+        if not deltas:
+            return
+        with self.maps.get(tally, EMPTY).mutate() as draft:
+            for group, delta in deltas.items():
+                if delta and (total := draft.get(group, 0) + delta):
+                    draft[group] = total
+                elif delta:
+                    del draft[group]
+            self.maps[tally] = draft.finish()

@@ -155,7 +155,7 @@ def csi_obstacle(
     if volume.state is VolumeState.DELETING:
         return Obstacle(f"CSI volume {volume.id} is being deleted", f"{name} is being deleted")
     taken = f"CSI volume {volume.id} has exhausted its available writer claims"
-    if not all(can_share_csi(use, other) for other in planned):
+    if planned and not all(can_share_csi(use, other) for other in planned):
         return Obstacle(taken, f"{name} goes to another replica, and {use.access_mode} does not let them share it")
     for alloc in csi_users(view, volume.key):
         if not alloc.live or alloc.id in leaving or _is_cut_off(alloc, replica):

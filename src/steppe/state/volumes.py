@@ -63,12 +63,13 @@ CONTROLLED_PLUGINS: Tally[str, Node] = Tally(
 def _volumes_in_use(alloc: Alloc) -> tuple[tuple[VolumeKind, str, str], ...]:
     if not alloc.volumes or alloc.ended:
         return ()
-    return tuple((v.kind, alloc.job.namespace, v.volume_id) for v in alloc.volumes if v.kind is not VolumeKind.STATIC)
+    return tuple([(v.kind, alloc.job.namespace, v.volume_id) for v in alloc.volumes if v.kind is not VolumeKind.STATIC])
 
 
 def _node_with_csi(alloc: Alloc) -> tuple[str, ...]:
-    if alloc.volumes and alloc.live and any(binding.kind is VolumeKind.CSI for binding in alloc.volumes):
-        return (alloc.node_id,)
+    for binding in alloc.volumes:
+        if binding.kind is VolumeKind.CSI and alloc.live:
+            return (alloc.node_id,)
     return ()
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from steppe.model.alloc import Alloc, ClientStatus, JobRef
 from steppe.model.job.changes import needs_restart, same_work
@@ -21,8 +22,7 @@ from steppe.state.tables import ALLOCS
 SEATS_PER_TURN = 500
 
 
-@dataclass(slots=True)
-class Seat:
+class Seat(Struct, gc=False):
     """A slot, stored or not yet, with the allocation that is to be its current one."""
 
     index: int
@@ -126,7 +126,7 @@ class Survey:
             wanted = [(0, node_id) for node_id in self._terrain.nodes_for(self.job, self.name) if self.group.count]
         else:
             wanted = [(index, "") for index in range(self.group.count)]
-        seats = {place: Seat(*place, True) for place in wanted}
+        seats = {place: Seat(place[0], place[1], True) for place in wanted}
         for count, slot in enumerate(slots, 1):
             if not count % SEATS_PER_TURN:
                 yield

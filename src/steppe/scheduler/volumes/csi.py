@@ -42,8 +42,8 @@ class CsiVolumes:
 
     def at_most_attached(self, node: Node, plugin_id: str) -> int:
         """A bound that costs nothing."""
-        held = self.ledger.fleet.usage.volumes[node.id] + self.ledger.view.count(ATTACHMENTS_BY_NODE, node.id)
-        return held + len(self.arriving[node.id, plugin_id])
+        held = self.ledger.fleet.usage.volumes.get(node.id, 0) + self.ledger.view.count(ATTACHMENTS_BY_NODE, node.id)
+        return held + len(self.arriving.get((node.id, plugin_id), ()))
 
     def note_full(self, node: Node, plugin_id: str) -> None:
         fleet = self.ledger.fleet

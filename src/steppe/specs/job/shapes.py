@@ -51,15 +51,10 @@ class _Mistake(Exception):
 def clean(document: object) -> Document:
     """A copy without nulls and unknown keys, in which every value has the type of its field."""
     try:
-        cleaned: Document = _job_reader()(document)
+        cleaned: Document = _read_job(document)
     except _Mistake as mistake:
         raise Invalid(f"Job{mistake.path} {mistake}") from None
     return cleaned
-
-
-@functools.cache
-def _job_reader() -> _Reader:
-    return _reader(inspect.type_info(Job))
 
 
 def _wrong(value: object, wanted: type) -> _Mistake:
@@ -163,3 +158,6 @@ def _read_free_form(value: Any, depth: int = 1) -> Any:
     if kind is dict:
         return {key: _read_free_form(item, depth + 1) for key, item in value.items()}
     return [_read_free_form(item, depth + 1) for item in value]
+
+
+_read_job: Final = _reader(inspect.type_info(Job))
