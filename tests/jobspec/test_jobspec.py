@@ -1,6 +1,7 @@
 import pytest
 
 from steppe.errors import Invalid
+from steppe.hcl.legacy import parse_legacy
 from steppe.specs.jobspec.parse import parse_jobspec, parse_json_job
 
 
@@ -54,6 +55,12 @@ def test_nomads_faults_are_not_repeated():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(encoding):
     assert parse_jobspec('job "é" {\r\n\tpriority = 1\r\n}'.encode(encoding), filename="j")["ID"] == "é"
+
+
+def test_a_comment_hides_nothing_behind_a_lone_carriage_return():
+    with pytest.raises(Invalid, match="LF or CRLF"):
+        parse_jobspec('job "a" {\n # Urgent.\r priority = 90\n}', filename="j")
+    assert parse_legacy('a = 1\r# Note.\rb = "deny"\r', "p").plain() == {"a": 1, "b": "deny"}
 
 
 def test_json_jobs():

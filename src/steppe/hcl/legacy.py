@@ -13,7 +13,7 @@ from steppe.hcl.source import HclError, Source, Span, quoted, read_source
 
 Node: TypeAlias = "str | int | float | bool | list[Node] | Object | None"
 
-_BLANK = re.compile(r"(?>(?:\s++|(?:#|//)[^\n]*+|/\*(?s:.*?)\*/)*)")
+_BLANK = re.compile(r"(?>(?:\s++|(?:#|//)[^\r\n]*+|/\*(?s:.*?)\*/)*)")
 _WORD = re.compile(r"[^\W\d][\w.-]*+")
 _NUMBER = re.compile(r"-?(?:0[xX][0-9a-fA-F]++|(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)(?![\w.])")
 _HEREDOC = re.compile(r"<<(-?)(\w++)\r?\n")
