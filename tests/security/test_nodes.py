@@ -1,13 +1,18 @@
-"""What a node says of itself gives it no hold on other people's volumes."""
+"""What a node says of itself gives it no hold on what is not its own."""
+
+import asyncio
 
 import pytest
 
 from steppe.csi.protocol import Code
-from steppe.errors import Unavailable
+from steppe.errors import PermissionDenied, Unavailable
 from steppe.model.record import replace
 from steppe.model.volume import Secrets
+from steppe.rpc.methods import Router
+from steppe.rpc.nodes import REGISTER, Registration
 from steppe.rpc.volumes import REPORT_VOLUMES, NodeVolume
 from steppe.server import nodes
+from tests.api.inside import NODE
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
 from tests.sim.storage import PLUGIN, StorageCluster, csi, on_node
@@ -85,6 +90,15 @@ def test_a_node_gets_a_disk_and_its_secrets_only_once_a_job_has_put_the_plugin_t
         sim.claim("n2", sim.run_plugin("n2", kind="node"))
         sim.wait(15)
         assert sim.places("db") == {0: "n2"}
+
+
+async def test_a_connection_speaks_for_one_node_even_if_it_registers_two_at_once(api):
+    gateway = api.host.server.clients
+    peer = await gateway.dial_in_memory(Router())
+    calls = (peer.call(REGISTER, Registration(replace(NODE, id=name), "secret")) for name in "ab")
+    _, second = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(second, PermissionDenied)
+    assert (gateway.connected("a"), gateway.connected("b")) == (True, False)
 
 
 def test_a_report_of_a_volume_that_is_not_the_nodes_stores_nothing():

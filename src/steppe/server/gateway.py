@@ -168,11 +168,11 @@ class Gateway:
 
     async def _register(self, peer: Peer, request: Registration) -> Lease:
         node_id = request.node.id
-        if peer.identity not in ("", node_id):
-            raise PermissionDenied("Permission denied: this connection speaks for another node")
+        _check_speaks_for(peer, node_id)
         await self._server.confirm_leadership()
         self._must_register.discard(node_id)
         await self._server.store.write(_admit, request)
+        _check_speaks_for(peer, node_id)  # Another registration may have ended meanwhile.
         peer.identity = node_id
         self._drop_stranger(peer)
         earlier, self._by_node[node_id] = self._by_node.get(node_id), peer
@@ -205,6 +205,11 @@ class Gateway:
 
     async def _previous_disk(self, node_id: str, alloc_id: str, channel: Channel[bytes, None]) -> None:
         await gateway_orders.relay_previous_disk(self, self._server.store, node_id, alloc_id, channel)
+
+
+def _check_speaks_for(peer: Peer, node_id: str) -> None:
+    if peer.identity not in ("", node_id):
+        raise PermissionDenied("Permission denied: this connection speaks for another node")
 
 
 def _admit(tx: Txn, request: Registration) -> None:
