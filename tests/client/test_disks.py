@@ -7,7 +7,7 @@ import pytest
 from steppe.client.steps.disk import unpack
 from steppe.errors import Invalid
 from steppe.model.node import NodeStatus
-from steppe.server import allocs, nodes
+from steppe.server import allocs, jobs, nodes
 from tests.client.rig import job, kinds, task, until, wait_for
 
 SCRIPT = (
@@ -36,6 +36,18 @@ async def test_a_sticky_disk_passes_to_the_successor_here_and_then_on_another_no
         assert seen.read_text().split() == [first.id, second.id, third.id]
     assert (local / "big").stat().st_size == 6_000_000
     assert local.stat().st_mode & 0o777 == 0o777
+
+
+async def test_a_sticky_disk_outlasts_a_stop_of_its_job(rig):
+    spec = job("ephemeral_disk {\n sticky = true\n}", task("t", SCRIPT))
+    first = await rig.run(spec)
+    await rig.printed(first, "up")
+    await rig.store.write(jobs.stop_job, first.job.key, rig.server.config)
+    await until("it to stop", lambda: rig.fresh(first).ended)
+    await rig.run(spec)
+    second = await rig.newest(lambda alloc: alloc.id != first.id and alloc.status == "running")
+    await rig.printed(second, "up")
+    assert (rig.folder(second) / "t" / "local" / "seen").read_text().split() == [first.id, second.id]
 
 
 @pytest.mark.parametrize("route", ["n1 n1", "n1 n2", "n2 n2", "n2 n3", "n2 n1"])

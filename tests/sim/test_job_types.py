@@ -5,7 +5,7 @@ from steppe.model.alloc import ClientStatus
 from steppe.server import dispatch, jobs, nodes, scaling
 from steppe.state.queries import job_status
 from steppe.state.schema import TABLES
-from steppe.state.tables import JOBS_BY_PARENT
+from steppe.state.tables import JOBS_BY_PARENT, SLOTS
 from tests.sim.cluster import EPOCH_NS, SimCluster, block, job
 
 WORK = ("default", "work")
@@ -160,3 +160,32 @@ def test_collection_spares_an_allocation_whose_sticky_disk_is_yet_to_pass_on(sim
         sim.wait(wait_s)
         sim.gc()
         assert (first.id in [alloc.id for alloc in sim.allocs("web")]) == kept
+
+
+@pytest.mark.parametrize("pause", ["stop", "scale", "fail and stop"])
+def test_a_sticky_disk_outlasts_a_pause_and_the_retry_budget_does_not(sim, pause):
+    group = block("ephemeral_disk", sticky=True) + block("reschedule", attempts=0, unlimited=False)
+    sim.add_node("n2")
+    sim.run(job("web", group=group))
+    sim.wait(20)
+    (first,) = sim.live("web")
+    sim.add_node("n1", cpu=200, memory=256)  # A tighter fit.
+    if pause == "fail and stop":
+        sim.end(first, ClientStatus.FAILED)
+        sim.wait(5)
+    sim.run(job("web", 0, group=group)) if pause == "scale" else sim.stop("web")
+    sim.wait(2 * 3600)
+    assert first.id in [alloc.id for alloc in sim.allocs("web")]
+    sim.crash_server()
+    sim.run(job("web", group=group))
+    sim.wait(20)
+    assert [(alloc.node_id, alloc.previous_id) for alloc in sim.live("web")] == [("n2", first.id)]
+
+
+def test_a_disk_is_kept_only_while_its_group_is_sticky(sim):
+    sim.add_node("n1")
+    for count, sticky in ((2, True), (1, True), (1, False)):
+        sim.run(job("web", count, group=block("ephemeral_disk", sticky=sticky)))
+        sim.wait(60)
+        sim.gc()
+        assert sim.view.size(SLOTS) == len(sim.allocs("web")) == (2 if sticky else 1)

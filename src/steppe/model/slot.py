@@ -37,6 +37,13 @@ class Ending(Record, frozen=True, array_like=True):
     forced: bool = False  # An operator asked for another try, whatever the budget.
 
 
+class Disk(Record, frozen=True, array_like=True):
+    """Where a replica left its sticky ephemeral disk."""
+
+    alloc_id: str
+    node_id: str
+
+
 class Slot(Record, frozen=True, array_like=True):
     """A role holds the ID of a live allocation, or "". An ending stands until its role is filled again."""
 
@@ -52,6 +59,7 @@ class Slot(Record, frozen=True, array_like=True):
     disconnected: str = ""
     ending: Ending | None = None
     canary_ending: Ending | None = None
+    disk: Disk | None = None  # All that is kept of a replica that is not wanted for now.
 
     @property
     def key(self) -> SlotKey:

@@ -14,7 +14,7 @@ from steppe.server.evals import settle_eval, wake_jobs
 from steppe.server.sources import Pacer
 from steppe.server.store import Store
 from steppe.server.volumes.hooks import Arriving, bind_volumes, volume_conflict
-from steppe.state.allocs import add_allocs, make_current, save_allocs, stop_alloc
+from steppe.state.allocs import add_allocs, make_current, retire_slots, save_allocs, stop_alloc
 from steppe.state.queries import job_of
 from steppe.state.tables import (
     ALLOCS,
@@ -97,7 +97,7 @@ class _Application:
             await self._pacer.breathe()
         await self._pacer.breathe()
         await self._place_all()
-        tx.delete(SLOTS, *(key for key in plan.forgets if (slot := tx.get(SLOTS, key)) and not slot.alloc_ids))
+        retire_slots(tx, plan.forgets)
         self.progressed = bool(tx.changes)
         if self._whole:
             settle_eval(tx, evaluation, plan)

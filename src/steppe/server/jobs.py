@@ -13,7 +13,7 @@ from steppe.server.evals import add_eval
 from steppe.server.versions import add_version, find_job, find_version, forget_job, prune_versions
 from steppe.server.volumes.hooks import check_claims_kept, job_purged
 from steppe.specs.agent_config import AgentConfig
-from steppe.state.allocs import save_allocs
+from steppe.state.allocs import retire_slots, save_allocs
 from steppe.state.queries import job_ref
 from steppe.state.tables import ALLOCS_BY_JOB, JOBS, SCHEDULER_CONFIG, SLOTS, SLOTS_BY_JOB, SUBMISSIONS, version_key
 from steppe.state.transaction import Txn
@@ -86,7 +86,7 @@ def stop_job(
     if not job.stop:
         job = derive_version(tx, job, replace(job, stop=True))
         # Running it again starts afresh, however soon that is.
-        tx.delete(SLOTS, *(slot.key for slot in tx.find(SLOTS_BY_JOB, key) if not slot.alloc_ids))
+        retire_slots(tx, [slot.key for slot in tx.find(SLOTS_BY_JOB, key)])
     return receipt(tx, job, Trigger.JOB_DEREGISTER, eval_priority)
 
 

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from steppe.model.alloc import Alloc, ClientStatus, Desired
 from steppe.model.deployment import GroupRollout
-from steppe.model.slot import Ending, Outcome, Role, Slot, SlotKey, slot_key
+from steppe.model.slot import Disk, Ending, Outcome, Role, Slot, SlotKey, slot_key
 from steppe.state.services import drop_unserved
-from steppe.state.tables import ALLOCS, DEPLOYMENTS, SLOTS
+from steppe.state.snapshot import View
+from steppe.state.tables import ALLOCS, DEPLOYMENTS, JOBS, NODES, SLOTS
 from steppe.state.transaction import Txn
 
 _OUTCOMES = {
@@ -89,14 +90,34 @@ def make_current(tx: Txn, alloc: Alloc) -> None:
     if slot.current:
         raise ValueError(f"slot {alloc.name} still holds {slot.current}")
     emptied = replace(slot, canary="") if slot.canary == alloc.id else replace(slot, disconnected="")
-    tx.put(SLOTS, replace(emptied, current=alloc.id, ending=None))
+    tx.put(SLOTS, replace(emptied, current=alloc.id, ending=None, disk=None))
+
+
+def retire_slots(tx: Txn, keys: Iterable[SlotKey]) -> None:
+    """Forgets how these replicas ended, so that they start afresh. A slot that is not empty stays as it is."""
+    empty = [slot for key in keys if (slot := tx.get(SLOTS, key)) and not slot.alloc_ids]
+    remains = [(slot, retired(tx, slot)) for slot in empty]
+    tx.delete(SLOTS, *(slot.key for slot, left in remains if left is None))
+    tx.put_all(SLOTS, [left for slot, left in remains if left is not None and left != slot])
+
+
+def retired(view: View, slot: Slot) -> Slot | None:
+    """What is left of an empty slot that is not wanted: only where its sticky disk is."""
+    job = view.get(JOBS, (slot.namespace, slot.job_id))
+    group = job.group(slot.group) if job else None
+    if group is None or not (group.ephemeral_disk.sticky or group.ephemeral_disk.migrate):
+        return None
+    disk = Disk(slot.ending.alloc_id, slot.ending.node_id) if slot.ending else slot.disk
+    if disk is None or (slot.node_id and view.get(NODES, slot.node_id) is None):
+        return None
+    return replace(slot, ending=None, canary_ending=None, disk=disk)
 
 
 def _filled(slot: Slot, role: Role, alloc_id: str) -> Slot:
     if role is Role.CANARY and not slot.canary:
         return replace(slot, canary=alloc_id, canary_ending=None)
     if role is Role.CURRENT and not (slot.current and slot.disconnected):
-        return replace(slot, current=alloc_id, ending=None, disconnected=slot.current or slot.disconnected)
+        return replace(slot, current=alloc_id, ending=None, disk=None, disconnected=slot.current or slot.disconnected)
     raise ValueError(f"slot {slot.key} has no room in the role {role}")
 
 

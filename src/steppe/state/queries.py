@@ -73,7 +73,7 @@ def job_status(view: View, job: Job) -> JobStatus:
     if view.count(OPEN_EVALS, job.key):
         return JobStatus.PENDING
     # A system job stands ready for nodes to come, unless it has given up on those that there are.
-    if job.type == "system" and not view.count(SLOTS_BY_JOB, job.key):
+    if job.type == "system" and all(slot.disk for slot in view.find(SLOTS_BY_JOB, job.key)):
         return JobStatus.RUNNING
     return JobStatus.DEAD
 

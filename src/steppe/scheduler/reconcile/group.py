@@ -15,6 +15,7 @@ from steppe.scheduler.reconcile import retries
 from steppe.scheduler.reconcile.rollout import phase_of
 from steppe.scheduler.reconcile.survey import SEATS_PER_TURN, Seat, Survey
 from steppe.scheduler.reconcile.table import ACTIONS, Action, Occupant, Phase
+from steppe.state.allocs import retired
 from steppe.state.queries import job_of
 from steppe.state.tables import ALLOCS, NODES
 
@@ -78,6 +79,8 @@ class GroupReconciler:
             ask = self._ask(seat, target, role, canary, "place")
             if ending is not None:
                 self._follow(ask, ending, retry=action is Action.RETRY)
+            elif role is Role.CURRENT and seat.slot is not None and (disk := seat.slot.disk) is not None:
+                ask.previous_id, ask.previous_node_id = disk.alloc_id, disk.node_id
 
     def _act_on_live(self, action: Action, seat: Seat, alloc: Alloc, target: Job, role: Role, canary: bool) -> None:
         if action is Action.ROLL:
@@ -153,7 +156,8 @@ class GroupReconciler:
             if alloc_id:
                 migrates = self._survey.view.need(ALLOCS, alloc_id).migrate
                 self._stop(alloc_id, MIGRATING if migrates else NOT_NEEDED)
-        if role is Role.CURRENT and not self._is_remembered(seat):
+        at_rest = slot.disk is not None and not slot.alloc_ids and retired(self._survey.view, slot) == slot
+        if role is Role.CURRENT and not at_rest and not self._is_remembered(seat):
             self._intent.forgets.append(slot.key)
 
     def _is_remembered(self, seat: Seat) -> bool:

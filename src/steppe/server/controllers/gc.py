@@ -108,7 +108,8 @@ def _disks_to_pass_on(view: View, job: Job) -> set[str]:
         return set()
     slots = [slot for slot in view.find(SLOTS_BY_JOB, job.key) if slot.group in sticky]
     kept = set()
-    for alloc_id in (slot.ending.alloc_id if slot.ending else slot.current for slot in slots):
+    for slot in slots:
+        alloc_id = left.alloc_id if (left := slot.ending or slot.disk) else slot.current
         while (alloc := view.get(ALLOCS, alloc_id)) is not None:
             kept.add(alloc.id)
             alloc_id = "" if alloc.started else alloc.previous_id
