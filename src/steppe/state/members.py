@@ -29,4 +29,5 @@ def after_moves(members: Members, moved: dict[Any, bool], longest_tuple: int) ->
                 draft[key] = True
             elif key in draft:
                 del draft[key]
-        return draft.finish()
+        members = draft.finish()
+    return members
