@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Generator, Hashable
 from itertools import takewhile
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
+from msgspec import Struct
 
 from steppe.model.alloc import Alloc, Cores, Port, Resources, VolumeBinding
 from steppe.model.metrics import Metrics, NodeScore
@@ -26,7 +27,7 @@ _RUNNERS_UP: Final = 4
 _REFUSALS_PER_TURN: Final = 100
 
 
-class Seat(NamedTuple):
+class Seat(Struct, frozen=True, gc=False):
     """What an allocation would get on one node."""
 
     row: int

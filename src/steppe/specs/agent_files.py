@@ -42,8 +42,8 @@ def load_agent_config(
     config = msgspec.convert(reader.settings, AgentConfig)
     _check(config, reader.places)
     if (config.server.num_schedulers or 0) > 1:
-        path = "server.num_schedulers"
-        reader.warn(path, reader.places[path], "a server runs one scheduler, or none if this is 0")
+        setting = "server.num_schedulers"
+        reader.warn(setting, reader.places[setting], "a server runs one scheduler, or none if this is 0")
     return config, [*warnings, *reader.warnings.values()]
 
 

@@ -57,6 +57,8 @@ class View:
         keys = self.maps.get(index, EMPTY).get(group)
         if keys is None:
             return []
+        if type(keys) is tuple and len(keys) == 1:
+            return [self.maps[index.table][keys[0]]]
         return list(map(self.maps[index.table].__getitem__, sorted(keys)))
 
     def count(self, index: Index[G, V] | Tally[G, V], group: G) -> int:

@@ -1,6 +1,6 @@
 """CSI volumes: plugin health, topology and attach limits, which are facts about each node."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import Final
 
@@ -10,7 +10,7 @@ from steppe.model.alloc import VolumeBinding, VolumeKind
 from steppe.model.job.volumes import VolumeRequest
 from steppe.model.node import Node, PluginInfo
 from steppe.model.slot import SlotKey
-from steppe.model.volume import CsiVolume, Use, VolumeKey, offers, reaches
+from steppe.model.volume import CsiVolume, Topology, Use, VolumeKey, offers, reaches
 from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.rules import Rule
@@ -18,6 +18,7 @@ from steppe.state.volume_rules import Obstacle, csi_obstacle, csi_volumes_on
 from steppe.state.volumes import ALLOCS_BY_VOLUME, ATTACHMENTS_BY_NODE, ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
 
 OUT_OF_REACH: Final = "did not meet topology requirement"
+_REACHES_KEPT: Final = 8
 
 Segments = tuple[tuple[str, str], ...]
 
@@ -32,6 +33,17 @@ class CsiVolumes:
         self.full: dict[str, Floats] = {}  # By plugin, a barrier of the nodes that were found at their attach limit.
         self.arriving: dict[tuple[str, str], set[VolumeKey]] = defaultdict(set)  # By node and plugin.
         self._attached: dict[tuple[str, str], set[VolumeKey]] = {}
+        self._reaches: deque[tuple[str, tuple[Topology, ...], Floats]] = deque(maxlen=_REACHES_KEPT)
+
+    def reach(self, plugin_id: str, topologies: tuple[Topology, ...]) -> Floats:
+        """Rules out the nodes that have no healthy plugin in one of these topologies."""
+        for known_id, known, barrier in self._reaches:  # A job's volumes lie in a few zones.
+            if known == topologies and known_id == plugin_id:
+                return barrier
+        wanted = tuple([tuple(topology.items()) for topology in topologies])
+        barrier = self.ledger.fleet.barrier((Rule(OUT_OF_REACH, _segments, plugin_id, _reaches, wanted),))
+        self._reaches.append((plugin_id, topologies, barrier))
+        return barrier
 
     def attached(self, node: Node, plugin_id: str) -> set[VolumeKey]:
         """With what the plan stops: a volume counts against the limit until it is detached."""
@@ -70,8 +82,7 @@ class CsiSource:
         self.pinned = False
 
     def barrier(self) -> Floats:
-        wanted = tuple([tuple(topology.items()) for topology in self._topologies])
-        barrier = self._book.ledger.fleet.barrier((Rule(OUT_OF_REACH, _segments, self._plugin_id, _reaches, wanted),))
+        barrier = self._book.reach(self._plugin_id, self._topologies)
         full = self._book.full.get(self._plugin_id)
         return barrier if full is None or self._is_held() else barrier + full
 
