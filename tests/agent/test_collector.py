@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from steppe.agent.collector import BURST_S, SKIPS_IN_A_BURST, YOUNG_OBJECTS, Freezer
+from steppe.agent.collector import BURST_S, SKIPS_IN_A_BURST, YOUNG_OBJECTS, YOUNG_ROWS, Churn, Freezer
 
 
 class Knot:
@@ -49,3 +49,14 @@ def test_nothing_is_passed_over_after_a_burst(clock):
     gc.collect(0)
     clock[0] += BURST_S
     assert garbage_is_freed()
+
+
+def test_changed_rows_bring_a_collection_on(clock):
+    gc.enable()
+    gc.collect(0)
+    clock[0] += BURST_S
+    churn, probe = Churn(), weakref.ref(Knot())
+    churn.add(YOUNG_ROWS - 1)
+    assert probe() is not None
+    churn.add(1)
+    assert probe() is None

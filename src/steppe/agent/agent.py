@@ -139,6 +139,8 @@ class Agent:
         root_key = RootKey() if self.host.dev else RootKey(key_file, may_create=config.server.etcd is None)
         server = Server(config, journal, check=check, root_key=root_key)
         await server.open()
+        churn = collector.Churn()
+        self._parts.enter_context(server.store.on_durable(lambda _, commit: churn.add(commit.size)))
         if config.server.enable_event_broker:
             self.host.events = EventLog(config.server.event_buffer_size)
             self._parts.enter_context(server.store.on_durable(self.host.events.add))

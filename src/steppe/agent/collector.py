@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 YOUNG_OBJECTS = 10_000
+YOUNG_ROWS = 2000
 BURST_S = 0.5
 SKIPS_IN_A_BURST = 15
 SWEEP_EVERY_S = 3600
@@ -41,6 +42,21 @@ async def tend_collector() -> None:
                 swept_blocks = sys.getallocatedblocks()
     finally:
         gc.callbacks.remove(freezer)
+
+
+class Churn:
+    """Python collects when enough objects were made and not freed. A write frees as many as it makes, and the new
+    ones would pile up for one long collection. So the changed rows count too.
+    """
+
+    def __init__(self) -> None:
+        self._rows = 0
+
+    def add(self, rows: int) -> None:
+        self._rows += rows
+        if self._rows >= YOUNG_ROWS and gc.isenabled():
+            self._rows = 0
+            gc.collect(0)
 
 
 class Freezer:

@@ -21,7 +21,7 @@ class Subscription:
 
     def __init__(self, backlog: list[Entry]) -> None:
         self._waiting = deque(backlog)
-        self._rows = sum(_size(commit) for _, commit in backlog)
+        self._rows = sum(commit.size for _, commit in backlog)
         self._arrived = asyncio.Event()
         self._dropped = False
 
@@ -31,7 +31,7 @@ class Subscription:
             self._waiting.clear()
         if not self._dropped:
             self._waiting.append(entry)
-            self._rows += _size(entry[1])
+            self._rows += entry[1].size
         self._arrived.set()
 
     async def next(self, timeout_s: float) -> Entry | None:
@@ -46,7 +46,7 @@ class Subscription:
         if not self._waiting:
             return None
         entry = self._waiting.popleft()
-        self._rows -= _size(entry[1])
+        self._rows -= entry[1].size
         return entry
 
 
@@ -70,7 +70,3 @@ class EventLog:
             yield subscription
         finally:
             self.subscriptions.discard(subscription)
-
-
-def _size(commit: Commit) -> int:
-    return sum(map(len, commit.changes.values()))

@@ -241,17 +241,18 @@ class Store:
 
     async def checkpoint(self) -> None:
         """Stores the whole durable state, so that the log before it can go."""
-        snapshot, covered, size = self.snapshot, self._log_bytes, 0
+        index, covered, size = self.snapshot.index, self._log_bytes, 0
         if not covered:
             return
+        encoded = codec.encode_snapshot(self.snapshot)
 
         async def chunks() -> AsyncIterator[bytes]:
             nonlocal size
-            for chunk in codec.encode_snapshot(snapshot):
+            for chunk in encoded:
                 size += len(chunk)
                 yield chunk
 
-        await self.journal.checkpoint(snapshot.index, chunks())
+        await self.journal.checkpoint(index, chunks())
         self._log_bytes, self._checkpoint_bytes = self._log_bytes - covered, size
 
 

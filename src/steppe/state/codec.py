@@ -4,7 +4,7 @@ A journal entry is a list of [index, {table: [rows, deleted keys]}]. A chunk of 
 """
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -54,11 +54,16 @@ def _net_changes(commit: Commit) -> dict[str, tuple[list[Any], list[Any]]]:
 
 
 def encode_snapshot(view: View) -> Iterator[bytes]:
-    yield _encode([(view.index, {})])
-    for table in TABLES.values():
-        rows = view.rows(table)
+    """Holds on to each table only until it is encoded: freeing a whole old snapshot at once is a long pause."""
+    return _chunks(view.index, deque((name, view.rows(table)) for name, table in TABLES.items()))
+
+
+def _chunks(index: int, tables: deque[tuple[str, Iterator[Any]]]) -> Iterator[bytes]:
+    yield _encode([(index, {})])
+    while tables:
+        name, rows = tables.popleft()
         while chunk := list(islice(rows, ROWS_PER_CHUNK)):
-            yield _encode([(view.index, {table.name: (chunk, [])})])
+            yield _encode([(index, {name: (chunk, [])})])
 
 
 @functools.cache

@@ -23,11 +23,10 @@ def after_moves(members: Members, moved: dict[Any, bool], longest_tuple: int) ->
     if isinstance(members, tuple):
         unmoved = tuple([key for key in members if key not in moved])
         return with_keys(unmoved, [key for key, stays in moved.items() if stays], longest_tuple)
-    with members.mutate() as draft:
-        for key, stays in moved.items():
-            if stays:
-                draft[key] = True
-            elif key in draft:
-                del draft[key]
-        members = draft.finish()
-    return members
+    draft = members.mutate()
+    for key, stays in moved.items():
+        if stays:
+            draft[key] = True
+        elif key in draft:
+            del draft[key]
+    return draft.finish()

@@ -26,6 +26,10 @@ class Commit:
     def of(self, table: Table[K, V]) -> list[tuple[K, V | None, V | None]]:
         return self.changes.get(table, [])
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.changes.values()))
+
 
 def _no_ids() -> str:
     raise RuntimeError("this transaction only replays rows, and makes no IDs")
