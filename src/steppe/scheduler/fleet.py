@@ -28,7 +28,7 @@ from steppe.scheduler.rules import (
 )
 from steppe.scheduler.usage import NOTHING, Usage
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES
+from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODE_LOADS, NODES
 from steppe.state.transaction import Commit
 
 _COLUMNS_KEPT: Final = 128
@@ -70,9 +70,8 @@ class Fleet:
         self._barriers: Cache[tuple[Rule, ...], Floats] = Cache(_SELECTIONS_KEPT)
         self._changed_nodes: dict[str, Node | None] = {node.id: node for node in view.rows(NODES)}
         self._changed_loads: set[str] = set()
-        for alloc in view.rows(ALLOCS):
-            if alloc.live:
-                self.usage.count(alloc, 1)
+        for node_id in self._changed_nodes:
+            self.usage.add_load(node_id, view.total(NODE_LOADS, node_id))
         for subject in (NODE_POOL, DATACENTER, NODE_CLASS):  # Every evaluation reads these, so none waits for them.
             self.column(subject)
         self.mask(SCHEDULABLE)

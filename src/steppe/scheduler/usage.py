@@ -3,6 +3,7 @@
 from typing import Final
 
 from steppe.model.alloc import Alloc
+from steppe.model.fit import Load
 
 # The dimensions, in the order of every list and column of amounts.
 DIMENSIONS: Final = ("cpu", "memory", "disk", "cores")
@@ -26,13 +27,21 @@ class Usage:
     is exactly its difference from the fleet's.
     """
 
-    __slots__ = ("amounts", "cores", "ports", "volumes")
+    __slots__ = ("amounts", "cores", "ports")
 
     def __init__(self) -> None:
         self.amounts: dict[str, Amounts] = {}
         self.ports: dict[int, set[Endpoint]] = {}
         self.cores: dict[str, frozenset[int]] = {}
-        self.volumes: dict[str, int] = {}  # Of every kind, and once for each allocation.
+
+    def add_load(self, node_id: str, load: Load) -> None:
+        """As `count`, for all the allocations of a node that has none here yet."""
+        if (amounts := (load.cpu_mhz, load.memory_mb, load.disk_mb, len(load.cores))) != NOTHING:
+            self.amounts[node_id] = amounts
+        if load.cores:
+            self.cores[node_id] = frozenset(load.cores)
+        for ip, port in load.ports:
+            self._toggle(port, (node_id, ip))
 
     def count(self, alloc: Alloc, sign: int) -> None:
         """Adds an allocation, or with a `sign` of -1 takes it away."""
@@ -48,10 +57,6 @@ class Usage:
             self.amounts[node_id] = amounts
         if alloc.cores and not self.cores[node_id]:
             del self.cores[node_id]
-        if alloc.volumes:
-            self.volumes[node_id] = self.volumes.get(node_id, 0) + sign * len(alloc.volumes)
-            if not self.volumes[node_id]:
-                del self.volumes[node_id]
         for port in alloc.ports:
             if not port.ignore_collision:
                 self._toggle(port.value, (node_id, port.host_ip))

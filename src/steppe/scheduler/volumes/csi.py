@@ -15,7 +15,13 @@ from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.rules import Rule
 from steppe.state.volume_rules import Obstacle, csi_obstacle, csi_volumes_on
-from steppe.state.volumes import ALLOCS_BY_VOLUME, ATTACHMENTS_BY_NODE, ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
+from steppe.state.volumes import (
+    ALLOCS_BY_VOLUME,
+    ATTACHMENTS_BY_NODE,
+    ATTACHMENTS_BY_VOLUME,
+    BINDINGS_BY_NODE,
+    CSI_VOLUMES,
+)
 
 OUT_OF_REACH: Final = "did not meet topology requirement"
 _REACHES_KEPT: Final = 8
@@ -54,7 +60,8 @@ class CsiVolumes:
 
     def at_most_attached(self, node: Node, plugin_id: str) -> int:
         """A bound that costs nothing."""
-        held = self.ledger.fleet.usage.volumes.get(node.id, 0) + self.ledger.view.count(ATTACHMENTS_BY_NODE, node.id)
+        view = self.ledger.view
+        held = view.count(BINDINGS_BY_NODE, node.id) + view.count(ATTACHMENTS_BY_NODE, node.id)
         return held + len(self.arriving.get((node.id, plugin_id), ()))
 
     def note_full(self, node: Node, plugin_id: str) -> None:
