@@ -110,6 +110,23 @@ def test_check_restart_follows_consuls_verdict(cluster):
     cluster.stop_job("stuck")
 
 
+def test_a_consul_that_discards_the_output_of_checks_still_gives_verdicts(cluster, tmp_path):
+    web, elsewhere = Web(tmp_path), 'datacenters = ["terse"]'
+    with Consul(tmp_path, {"discard_check_output": True}) as terse:
+        agent = cluster.add_client("n2", settings=terse.settings + 'datacenter = "terse"')
+        own = service(check('check_restart {\n limit = 1\n grace = "0s"\n}').replace('"20s"', '"2s"'), name="terse")
+        cluster.run(
+            job_text("terse", web.script, job=elsewhere, group=PORT + QUICK, task=service(check(), name="terse"))
+        )
+        until("the deployment", lambda: cluster.get("job/terse/deployment")["Status"] == "successful")
+        web.answer(500)
+        cluster.run(job_text("terse", web.script, job=elsewhere, group=PORT + QUICK, task=own))
+        until("a restart", lambda: cluster.allocs("terse")[0]["TaskStates"]["t"]["Restarts"])
+        cluster.stop_job("terse")
+        cluster.put(f"node/{agent.node_id}/eligibility", {"Eligibility": "ineligible"})
+        agent.power_off()
+
+
 def test_the_built_in_provider_stays_built_in_and_a_plan_has_nothing_to_say(cluster, consul):
     cluster.run(job_text("own", group=PORT + service('provider = "nomad"', name="own")))
     until("the service", lambda: cluster.get("service/own"))

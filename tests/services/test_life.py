@@ -67,6 +67,12 @@ async def test_health_waits_for_the_checks_that_count_and_the_catalogue_follows_
     await catalogue(rig, "health", "passing", "critical")
 
 
+async def test_a_groups_script_check_runs_as_soon_as_its_task_does(rig):
+    rare = script_check("true", 'task = "t"').replace('interval = "1s"', 'interval = "1h"')
+    await rig.run(job(PORT, service(rare), task()))
+    await catalogue(rig, "health", "passing")
+
+
 async def test_a_failing_check_makes_a_deployment_fail(rig):
     update = QUICK.replace("}", 'healthy_deadline = "300ms"\n}')
     own = service(check(kind="tcp"))

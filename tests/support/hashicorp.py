@@ -26,8 +26,9 @@ def program(name):
 class _Server:
     headers = {}
 
-    def __init__(self, home):
-        self.home, self.port = home, free_port()
+    def __init__(self, home, more=None):
+        """`more` adds to its settings."""
+        self.home, self.port, self.more = home, free_port(), more or {}
         self.address = f"http://127.0.0.1:{self.port}"
         home.mkdir(parents=True, exist_ok=True)
 
@@ -64,6 +65,10 @@ class _Server:
 class Consul(_Server):
     """Keeps nothing over a restart."""
 
+    @property
+    def headers(self):
+        return {"X-Consul-Token": "root"} if "acl" in self.more else {}
+
     def command(self):
         ports = {"http": self.port, "server": free_port(), "serf_lan": free_port()}
         settings = {
@@ -76,6 +81,7 @@ class Consul(_Server):
         }
         if self._version() >= (1, 14):
             settings["ports"]["grpc_tls"] = -1
+        settings |= self.more | {"ports": settings["ports"] | self.more.get("ports", {})}
         (self.home / "consul.json").write_text(json.dumps(settings))
         return [program("consul"), "agent", "-dev", "-config-file", self.home / "consul.json"]
 
@@ -99,7 +105,9 @@ class Vault(_Server):
 
     def command(self):
         listen = f"-dev-listen-address=127.0.0.1:{self.port}"
-        return [program("vault"), "server", "-dev", "-dev-root-token-id=root", "-dev-no-store-token", listen]
+        (self.home / "vault.json").write_text(json.dumps(self.more))
+        flags = ["-dev-root-token-id=root", "-dev-no-store-token", listen, f"-config={self.home}/vault.json"]
+        return [program("vault"), "server", "-dev", *flags]
 
     def ready(self):
         return self.call("GET", "secret/config")

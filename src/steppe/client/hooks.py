@@ -53,6 +53,7 @@ class AllocContext(Protocol):
     folder: AllocFolder
     network: AllocNetwork | None
     restored: bool  # Whether an earlier run of the agent received it.
+    changes: Changes  # Announces each change to it or to its tasks.
 
     @property
     def client(self) -> NodeContext: ...

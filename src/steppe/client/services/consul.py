@@ -10,12 +10,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection
 from urllib.parse import quote
 
-from steppe.client.services.adverts import SCRIPT, Advert
+from steppe.client.services.adverts import SCRIPT, Advert, Target
 from steppe.client.services.consul_documents import CHECK_PREFIX, Json, is_current, owner_of, service_document
 from steppe.client.services.registry import Owner, Results
 from steppe.client.stores.consul import Consul
 from steppe.client.waiting import Changes
 from steppe.errors import Invalid, SteppeError, Unavailable
+from steppe.model.record import SECOND_NS
 from steppe.model.service import Health
 from steppe.rpc.services import CheckResult
 from steppe.waiting import within
@@ -54,14 +55,24 @@ class ConsulRegistry:
         puts = self._puts
         await self._passes.until(lambda: self._puts_tried >= puts)
 
-    async def next_result(self, check_id: str) -> CheckResult:
-        """Consul's verdict at the next pass that finds one. During an outage there is none."""
+    async def results(self, target: Target) -> AsyncIterator[CheckResult]:
+        """Consul's verdict at each pass that finds one. During an outage there is none.
+
+        A check that has yet to run is critical with no output, as after Consul's restart. With `discard_check_output`
+        so is one that has failed, and only time tells them apart.
+        """
+        loop, first_try_s = asyncio.get_running_loop(), (target.check.interval_ns + target.check.timeout_ns) / SECOND_NS
+        doubted_since_s = None
         while True:
             await self._passes.next()
-            held = self._checks.get(CHECK_PREFIX + check_id)
-            if held is not None and held.get("Output"):  # Without output, it has not run yet.
-                health = Health(held["Status"]) if held["Status"] in list(Health) else Health.CRITICAL
-                return CheckResult(health, held["Output"], time_ns=time.time_ns())
+            if (held := self._checks.get(CHECK_PREFIX + target.id)) is None:
+                doubted_since_s = None
+                continue
+            health = Health(held["Status"]) if held["Status"] in list(Health) else Health.CRITICAL
+            in_doubt = health is Health.CRITICAL and not held.get("Output")
+            doubted_since_s = (doubted_since_s or loop.time()) if in_doubt else None
+            if doubted_since_s is None or loop.time() > doubted_since_s + first_try_s:
+                yield CheckResult(health, held.get("Output") or "", time_ns=time.time_ns())
 
     async def run(self) -> None:
         try:

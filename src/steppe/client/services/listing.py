@@ -9,7 +9,7 @@ from steppe.client.hooks import AllocContext, NodeContext
 from steppe.client.services import verdicts
 from steppe.client.services.adverts import SCRIPT, Advert, Site, Target, advertise
 from steppe.client.services.consul import ConsulRegistry
-from steppe.client.services.monitor import consul_results, first_result, monitor, own_results
+from steppe.client.services.monitor import first_result, monitor, own_results
 from steppe.client.services.probes import Prober
 from steppe.client.services.registry import Catalogue, Owner, Registry
 from steppe.client.waiting import tolerate
@@ -115,7 +115,7 @@ class Listing:
 
     def _follow(self, advert: Advert, target: Target) -> AsyncIterator[CheckResult]:
         if isinstance(self._registry, ConsulRegistry) and target.check.type != SCRIPT:
-            return consul_results(target, self._registry)
+            return self._registry.results(target)
         health = self.results[target.id].health
         return own_results(target, advert.service.provider, self._alloc, self._shared.prober, health)
 

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable
 from steppe.client.hooks import AllocContext, TaskContext
 from steppe.client.services import verdicts
 from steppe.client.services.adverts import SCRIPT, Target
-from steppe.client.services.consul import ConsulRegistry
 from steppe.client.services.probes import Prober
 from steppe.client.services.verdicts import Standing, Strikes
 from steppe.errors import Conflict
 from steppe.model.record import SECOND_NS, replace
 from steppe.model.service import Health
 from steppe.rpc.services import CheckResult
+from steppe.waiting import first_of
 
 EAGER_INTERVAL_S = 0.5
 
@@ -27,22 +27,24 @@ def first_result(target: Target) -> CheckResult:
 async def own_results(
     target: Target, provider: str, alloc: AllocContext, prober: Prober, health: Health | None
 ) -> AsyncIterator[CheckResult]:
-    """In its first interval, a network check that has yet to succeed is tried more often, so that starts are quick."""
+    """So that starts are quick, a network check is tried more often in its first interval, until it succeeds.
+
+    A script whose task is not running is tried again as soon as it is.
+    """
     check, standing, loop = target.check, Standing(health), asyncio.get_running_loop()
     interval_s = check.interval_ns / SECOND_NS
     eager_until_s = loop.time() + interval_s if health is None and check.type != SCRIPT else 0
     while True:
+        absent = check.type == SCRIPT and alloc.tasks[check.task_name].handle is None
         result = await prober.probe(target, provider, alloc.tasks)
         standing = verdicts.after_try(check, standing, result.health or Health.CRITICAL)
         yield replace(result, health=standing.health)
         if standing.streak > 0:
             eager_until_s = 0
-        await asyncio.sleep(EAGER_INTERVAL_S if loop.time() < eager_until_s else interval_s)
-
-
-async def consul_results(target: Target, consul: ConsulRegistry) -> AsyncIterator[CheckResult]:
-    while True:
-        yield await consul.next_result(target.id)
+        if absent:
+            await first_of(alloc.changes.until(lambda: alloc.tasks[check.task_name].handle), asyncio.sleep(interval_s))
+        else:
+            await asyncio.sleep(EAGER_INTERVAL_S if loop.time() < eager_until_s else interval_s)
 
 
 async def monitor(
