@@ -110,7 +110,6 @@ class ConsulConfig(Record, frozen=True):
     address: str = ""
     token: str = ""
     auth: str = ""
-    namespace: str = ""
     ssl: bool = False
     verify_ssl: bool = True
     ca_file: str = ""

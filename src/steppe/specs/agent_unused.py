@@ -46,6 +46,7 @@ _BY_REASON = {
         client.alloc_mounts_dir client.network_speed client.gc_parallel_destroys client.gc_volumes_on_node_gc
         client.node_max_allocs
     """,
+    "Consul's namespaces are not supported": "consul.namespace",
     "Consul's service mesh is not supported": "consul.grpc_address consul.grpc_ca_file consul.share_ssl",
     "agents neither register themselves in Consul nor find each other there": """
         consul.auto_advertise consul.checks_use_advertise consul.*_auto_join consul.*_service_name consul.tags

@@ -1,19 +1,32 @@
 """The Consul agent that the `consul` block names."""
 
 import base64
+import os
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from steppe.client.stores.http import JsonApi, Reply, Tls
-from steppe.model.record import SECOND_NS
+from steppe.model.record import SECOND_NS, replace
 from steppe.specs.agent_config import ConsulConfig
 
 WAIT_S = 300
+# As in Nomad, a setting that the agent file leaves out may be in the agent's environment. An address never is.
+_VARIABLES = {
+    "token": "CONSUL_HTTP_TOKEN",
+    "auth": "CONSUL_HTTP_AUTH",
+    "ca_file": "CONSUL_CACERT",
+    "cert_file": "CONSUL_CLIENT_CERT",
+    "key_file": "CONSUL_CLIENT_KEY",
+}
 Params = Mapping[str, str] | list[tuple[str, str]]
 
 
 class Consul(JsonApi):
     def __init__(self, config: ConsulConfig) -> None:
+        settings = {
+            name: getattr(config, name) or os.environ.get(variable, "") for name, variable in _VARIABLES.items()
+        }
+        config = replace(config, **settings)
         address = (
             config.address if "://" in config.address else f"{'https' if config.ssl else 'http'}://{config.address}"
         )
@@ -22,18 +35,11 @@ class Consul(JsonApi):
         self._config = config
 
     async def call(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        params: Params | None = None,
-        token: str = "",
-        wait_s: float = 0,
+        self, method: str, path: str, body: object = None, params: Params | None = None, wait_s: float = 0
     ) -> Reply:
-        """Without `token`, it uses the agent's own."""
         config = self._config
         headers = {
-            "X-Consul-Token": token or config.token,
+            "X-Consul-Token": config.token,
             "Authorization": config.auth and f"Basic {base64.b64encode(config.auth.encode()).decode()}",
         }
         return await self.send(method, path, body, params or {}, headers, config.timeout_ns / SECOND_NS + wait_s)

@@ -23,9 +23,14 @@ class Tls:
     verify: bool = True
 
     def context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self.ca_file or None, capath=self.ca_path or None)
-        if self.cert_file:
-            context.load_cert_chain(self.cert_file, self.key_file or None)
+        files = [self.ca_file, self.ca_path]
+        try:
+            context = ssl.create_default_context(cafile=self.ca_file or None, capath=self.ca_path or None)
+            if self.cert_file:
+                files = [self.cert_file, self.key_file]
+                context.load_cert_chain(self.cert_file, self.key_file or None)
+        except OSError as error:
+            raise OSError(f"cannot load {' and '.join(filter(None, files))}: {error.strerror}") from None
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
