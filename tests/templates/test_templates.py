@@ -126,18 +126,22 @@ def test_bad_or_deleted_data_leaves_the_file_and_the_task_alone_and_shows_no_sec
     assert state(cluster, alloc)["Restarts"] == 0 and "hunter2" not in shown and "8675309" not in shown
 
 
+FROM_SOURCE = 'template {\n source = "local/in"\n destination = "local/out"\n}'
 REFUSALS = {
     "syntax": (template("{{ if }}"), "Invalid template"),
     "unknown": (template("{{ nonesuch }}"), "nonesuch"),
     "denied": (template('{{ executeTemplate "x" }}'), "function is disabled"),
-    "unsupported": (template('{{ connect "x" }}'), "connect is not supported"),
+    "unsupported": (template('{{ `{{ connect "x" }}` }}', "local/in") + FROM_SOURCE, "connect is not supported"),
+    "key-elsewhere": (template('{{ key "a@dc9" }}'), "only Consul can answer for dc=dc9"),
+    "peer": (template('{{ service "a?peer=b" }}'), "only Consul can answer for peer=b"),
+    "variable-region": (template('{{ nomadVar "a@default.mars" }}'), 'not "mars"'),
+    "service-region": (template('{{ nomadService "a@mars" }}'), 'not "mars"'),
     "no-vault": (template('{{ secret "x" }}'), "needs a vault block"),
     "no-consul": (template("{{ nodes }}"), "consul.address"),
     "strict": (template('{{ (parseJSON "{}").x }}', lines="error_on_missing_key = true"), "missing key"),
     "python": (template("{{ (sprig_now).tzinfo }}"), "not allowed"),
     "count": (template('{{ sprig_repeat 99999999999 "x" }}'), "at most"),
     "env": (template("A=1\nB='open", lines="env = true"), "line 2"),
-    "setuid": (template("x", lines='perms = "4755"'), "setuid"),
     "sibling": (template("x", "../other/file"), "escapes"),
     "no-source": ('template {\n source = "local/none"\n destination = "local/out"\n}', "no file"),
 }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import hashicorp, needs
 from tests.support.cluster import ApiError, Cluster, job_text, until
-from tests.templates.rig import await_file, await_message, folder, placed, started, state, template
+from tests.templates.rig import await_file, await_message, folder, placed, put, started, state, template
 
 pytestmark = pytest.mark.slow
 EXAMPLE = needs.ROOT / "examples" / "vault"
@@ -30,7 +30,9 @@ def consul(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(vault, consul):
-    quick = 'client {\n template {\n consul_retry {\n max_backoff = "1s"\n}\n}\n}'
+    quick = (
+        'client {\n template {\n consul_retry {\n max_backoff = "1s"\n}\n vault_retry {\n max_backoff = "1s"\n}\n}\n}'
+    )
     with Cluster(client=True, settings=vault.settings + consul.settings + quick) as running:
         vault.trust(running.server.address, POLICY, token_period="30m")
         yield running
@@ -98,6 +100,71 @@ def test_a_token_is_renewed_and_replaced_once_revoked(cluster, vault):
     until("a new token", lambda: token_of(cluster, alloc) != token)
     await_file(cluster, alloc, token_of(cluster, alloc))
     cluster.stop_job("renewed")
+
+
+def test_every_way_to_read_the_token_gives_the_new_one(cluster, vault):
+    add_role(vault, "fleeting", token_period="6s")
+    calls = ['env "VAULT_TOKEN"', 'envOrDefault "VAULT_TOKEN" "-"', 'mustEnv "VAULT_TOKEN"', 'sprig_env "VAULT_TOKEN"']
+    calls += ['sprig_expandenv "$VAULT_TOKEN"', 'env "COPY"']
+    blocks = "".join(template(f"{{{{ {call} }}}}", f"local/{n}", NOOP) for n, call in enumerate(calls))
+    blocks += 'env {\n COPY = "${VAULT_TOKEN}"\n}\n' + f'vault {{\n role = "fleeting"\n {NOOP}\n}}'
+    alloc = started(cluster, "follows", job_text("follows", task=blocks))
+    token, local = token_of(cluster, alloc), folder(cluster, alloc) / "local"
+    vault.call("POST", "auth/token/revoke", {"token": token})
+    until("a new token", lambda: token_of(cluster, alloc) != token)
+    until("it to be rendered", lambda: {file.read_text() for file in local.iterdir()} == {token_of(cluster, alloc)})
+    cluster.stop_job("follows")
+
+
+def test_render_templates_fetches_a_leased_secret_again(cluster, vault):
+    vault.call("POST", "sys/mounts/minted", {"type": "kv", "options": {"leased_passthrough": "true"}})
+    vault.call("POST", "minted/item", {"v": "1", "ttl": "1h"})
+    blocks = "vault {}\n" + template('{{ with secret "minted/item" }}{{ .LeaseID }}\n{{ end }}', "local/lease")
+    blocks += 'restart {\n render_templates = true\n delay = "0s"\n attempts = 1\n}'
+    script = "cd $NOMAD_TASK_DIR; cat lease >> out; [ $(wc -l < out) = 2 ] && exec sleep 600"
+    file = folder(cluster, placed(cluster, "minted", job_text("minted", script, task=blocks))) / "local/out"
+    until("a second run", lambda: len(file.read_text().split()) == 2)
+    assert len(set(file.read_text().split())) == 2
+    cluster.stop_job("minted")
+
+
+def test_an_agent_that_restarts_without_vault_uses_no_unread_secret(cluster, vault):
+    vault.call("POST", "secret/data/unread", {"data": {"v": "hunter2"}})
+    put(cluster, "tick", v="1")
+    tick = '{{ with nomadVar "tick" }}{{ .v }}{{ end }}'
+    blocks = (
+        'vault {}\n secret "s" {\n provider = "vault"\n path = "secret/unread"\n}\n env {\n V = "${secret.s.v}"\n}\n'
+    )
+    blocks += template('{{ env "V" }}' + tick, lines=NOOP) + template('{{ env "secret.s.v" }}' + tick, "local/b", NOOP)
+    blocks += template(tick, "local/plain", NOOP) + 'service {\n provider = "nomad"\n tags = ["${V}"]\n}'
+    alloc = started(cluster, "unread", job_text("unread", task=blocks))
+    before = until("the service", lambda: cluster.get("job/unread/services"))
+    vault.call("PUT", "sys/seal")
+    try:
+        cluster.server.restart()
+        put(cluster, "tick", v="2")
+        await_file(cluster, alloc, "2", "local/plain")
+        await_message(cluster, alloc, "Vault is sealed")
+        assert [(folder(cluster, alloc) / f"local/{name}").read_text() for name in ("out", "b")] == ["hunter21"] * 2
+    finally:
+        vault.unseal()
+    for name in ("out", "b"):
+        await_file(cluster, alloc, "hunter22", f"local/{name}")
+    assert cluster.get("job/unread/services") == before and before[0]["Tags"] == ["hunter2"]
+    cluster.stop_job("unread")
+
+
+def test_a_task_does_not_start_with_a_token_that_lapsed_in_a_power_cut(cluster, vault):
+    script = "echo $VAULT_TOKEN >> $NOMAD_TASK_DIR/out; exec sleep 600"
+    blocks = f'vault {{\n {NOOP}\n}}\n restart {{\n delay = "0s"\n}}'
+    file = folder(cluster, started(cluster, "cut", job_text("cut", script, task=blocks))) / "local/out"
+    (old,) = until("its first run", lambda: file.read_text().split())
+    cluster.server.power_off()
+    vault.call("POST", "auth/token/revoke", {"token": old})
+    cluster.server.start()
+    (new,) = until("its second run", lambda: file.read_text().split()[1:])
+    assert look_up(vault, new)
+    cluster.stop_job("cut")
 
 
 def test_a_token_outlasts_the_agent(cluster, vault):

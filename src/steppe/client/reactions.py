@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Collection
+from typing import TypeVar
 
+from steppe.client.credentials.unread_secrets import await_secrets
 from steppe.client.hooks import Extension, NodeContext, TaskContext, TaskHook
 from steppe.client.stores.hub import task_key
 from steppe.client.waiting import Changes
@@ -13,6 +15,8 @@ from steppe.hcl.units import format_duration
 from steppe.model.job.files import ChangeScript
 from steppe.model.record import SECOND_NS, Record
 from steppe.rpc.templates import RESTART_TURN
+
+T = TypeVar("T")
 
 OWED = "owed reactions"
 TURN_RETRY_S = 1.0
@@ -38,11 +42,15 @@ class ReactingExtension(Extension):
         self.restored: dict[str, tuple[Reaction, ...]] = {}
 
     async def open(self, alloc_ids: Collection[str]) -> None:
-        for key, owed in (await self.client.state.load(self.bucket, tuple[Reaction, ...])).items():
-            if key.partition("/")[0] in alloc_ids:
-                self.restored[key] = owed
-            else:
-                self.client.state.delete(self.bucket, key)
+        self.restored = await self.load(self.bucket, tuple[Reaction, ...], alloc_ids)
+
+    async def load(self, bucket: str, kind: type[T], alloc_ids: Collection[str]) -> dict[str, T]:
+        """What is stored for the tasks of these allocations, by `task_key`. The rest is deleted."""
+        found = await self.client.state.load(bucket, kind)
+        for key in [key for key in found if key.partition("/")[0] not in alloc_ids]:
+            del found[key]
+            self.client.state.delete(bucket, key)
+        return found
 
 
 class ReactingHook(TaskHook):
@@ -52,7 +60,7 @@ class ReactingHook(TaskHook):
         self.task, self.key, self._bucket = task, task_key(task), extension.bucket
         self._owed = extension.restored.pop(self.key, ())
         self._runs, self._running = 0, False
-        self._changes = Changes()
+        self._changes, self._acting = Changes(), asyncio.Lock()
 
     async def provide(self) -> None:
         """Before each start."""
@@ -83,12 +91,21 @@ class ReactingHook(TaskHook):
         self._set_owed(())
 
     async def run(self) -> None:
+        """Restarts go apart from the rest, so that a proxy that waits for its turn still hears of new upstreams."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.maintain())
+            tasks.create_task(self._keep_notifying())
             while True:
-                await self._changes.until(lambda: self._owed and self._running)
-                await asyncio.sleep(random.random() * max(each.splay_ns for each in self._owed) / SECOND_NS)
-                await self._react()
+                await self._await_splay(restarts=True)
+                if restarts := self._ready(restarts=True):
+                    await self._restart_in_turn(restarts[0])
+
+    def _ready(self, *, restarts: bool) -> list[Reaction]:
+        return [each for each in self._owed if self._running and (each.mode == "restart") == restarts]
+
+    async def _await_splay(self, *, restarts: bool) -> None:
+        await self._changes.until(lambda: self._ready(restarts=restarts))
+        await asyncio.sleep(random.random() * max(each.splay_ns for each in self._ready(restarts=restarts)) / SECOND_NS)
 
     def _set_owed(self, owed: tuple[Reaction, ...]) -> None:
         if owed != self._owed:
@@ -99,14 +116,15 @@ class ReactingHook(TaskHook):
                 state.delete(self._bucket, self.key)
             self._changes.announce()
 
-    async def _react(self) -> None:
-        if not self._running:
-            return
-        if (restart := next((each for each in self._owed if each.mode == "restart"), None)) is not None:
-            await self._restart_in_turn(restart)
-            return
-        owed = self._owed
-        self._set_owed(())
+    async def _keep_notifying(self) -> None:
+        while True:
+            await self._await_splay(restarts=False)
+            await await_secrets(self.task, [each.script for each in self._owed])
+            async with self._acting:
+                await self._notify(self._ready(restarts=False))
+
+    async def _notify(self, owed: list[Reaction]) -> None:
+        self._set_owed(tuple(each for each in self._owed if each not in owed))
         for signal, reason in {each.signal: each.reason for each in owed if each.mode == "signal"}.items():
             try:
                 await self.task.signal(signal, reason)
@@ -139,11 +157,12 @@ class ReactingHook(TaskHook):
 
     async def _restart(self, restart: Reaction) -> bool:
         """False if the task has begun afresh meanwhile, for another cause."""
-        if not (self._running and restart in self._owed):
-            return False
-        self._running = False
-        self.task.restart(restart.reason)
-        return True
+        async with self._acting:  # A script that was cut short would count as failed.
+            if not (self._running and restart in self._owed):
+                return False
+            self._running = False
+            self.task.restart(restart.reason)
+            return True
 
     async def _await_health(self) -> None:
         """As an update waits for a replica: running, and passing its checks, for `min_healthy_time` on end."""

@@ -3,19 +3,18 @@
 import asyncio
 import random
 import time
-
-import jwt
+from collections.abc import Collection
 
 from steppe.client.credentials.files import write_token
-from steppe.client.hooks import TaskContext, TaskHook
+from steppe.client.hooks import NodeContext, TaskContext, TaskHook
 from steppe.client.reactions import ReactingExtension, ReactingHook, Reaction
-from steppe.client.stores.needs import read_file
 from steppe.errors import PermissionDenied, SteppeError, Unavailable
 from steppe.model.job.identity import DEFAULT_IDENTITY, Identity
-from steppe.model.record import SECOND_NS
+from steppe.model.record import SECOND_NS, Record
 from steppe.model.workload import VAULT_IDENTITY
 from steppe.rpc.identities import SIGN, Signed, Signing
 
+TOKENS = "identity tokens"
 RETRY_S = 2.0
 SIGN_TIMEOUT_S = 10.0
 
@@ -39,8 +38,26 @@ async def sign(task: TaskContext, name: str) -> Signed:
             await asyncio.sleep(RETRY_S)
 
 
+class Held(Record, frozen=True):
+    token: str
+    due_s: float  # When to replace it, on the wall clock.
+
+    def __repr__(self) -> str:
+        return "Held(...)"
+
+
 class Identities(ReactingExtension):
+    """Tokens are stored, so that after the agent's restart a task keeps those that it has, and needs no server."""
+
     name = "identities"
+
+    def __init__(self, client: NodeContext) -> None:
+        super().__init__(client)
+        self.held: dict[str, dict[str, Held]] = {}
+
+    async def open(self, alloc_ids: Collection[str]) -> None:
+        await super().open(alloc_ids)
+        self.held = await self.load(TOKENS, dict[str, Held], alloc_ids)
 
     def task_hook(self, task: TaskContext) -> TaskHook | None:
         return _IdentityHook(self, task) if exposed_identities(task) else None
@@ -50,40 +67,35 @@ class _IdentityHook(ReactingHook):
     def __init__(self, extension: Identities, task: TaskContext) -> None:
         super().__init__(extension, task)
         self._identities = exposed_identities(task)
-        self._due_s: dict[str, float] = {}  # On the wall clock, by the name of an identity that the task has.
+        self._held = extension.held.pop(self.key, {})  # By the name of the identity.
+        self._provided = False
 
     async def provide(self) -> None:
+        if self._provided:
+            return
         for identity in self._identities:
-            if identity.name not in self._due_s and not self._take_up(identity):
-                self._install(identity, await sign(self.task, _name_of(identity)))
+            held = self._held.get(identity.name)
+            if held is None or (self.task.handle is None and held.due_s <= time.time()):
+                held = await self._obtain(identity)
+            self._install(identity, held)
+        self._provided = True
+
+    async def teardown(self) -> None:
+        await super().teardown()
+        self.task.owner.client.state.delete(TOKENS, self.key)
 
     async def maintain(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for identity in self._identities:
                 tasks.create_task(self._keep_fresh(identity))
 
-    def _take_up(self, identity: Identity) -> bool:
-        """After the agent's restart, a task keeps the token that it has, and needs no server."""
-        if not self.task.is_done(f"identity {identity.name}"):
-            return False
-        try:
-            token = (read_file(self.task.folder.root, _path_of(identity)) or b"").decode() if identity.file else ""
-            expires_s = float(jwt.decode(token, options={"verify_signature": False}).get("exp", 0))
-        except (SteppeError, jwt.PyJWTError, ValueError, TypeError):
-            if self.task.handle is not None:
-                self._due_s[identity.name] = 0
-            return self.task.handle is not None
-        self._set_variable(identity, token)
-        self._due_s[identity.name] = expires_s - identity.ttl_ns / SECOND_NS / 2 if expires_s else float("inf")
-        return True
-
     async def _keep_fresh(self, identity: Identity) -> None:
-        while (due_s := self._due_s[identity.name]) != float("inf"):
+        while (due_s := self._held[identity.name].due_s) != float("inf"):
             # The bound holds even if the clock was set back.
             await asyncio.sleep(min(due_s - time.time(), identity.ttl_ns / SECOND_NS / 2 or float("inf")))
-            signed = await sign(self.task, _name_of(identity))
+            held = await self._obtain(identity)
             try:
-                self._install(identity, signed)
+                self._install(identity, held)
             except (SteppeError, OSError) as error:
                 self.task.waiting_for(f"its new identity to be written: {error}")
                 await asyncio.sleep(RETRY_S)
@@ -92,18 +104,20 @@ class _IdentityHook(ReactingHook):
                 reason = f"Identity[{identity.name}]: new token acquired"
                 self.owe(Reaction(identity.change_mode, reason, identity.change_signal))
 
-    def _install(self, identity: Identity, signed: Signed) -> None:
-        if identity.file:
-            write_token(self.task, _path_of(identity), signed.token)
-        self._set_variable(identity, signed.token)
+    async def _obtain(self, identity: Identity) -> Held:
+        signed = await sign(self.task, _name_of(identity))
         lasts_s = max(signed.ttl_ns / SECOND_NS * random.uniform(0.45, 0.5), 0.5)
-        self._due_s[identity.name] = time.time() + lasts_s if signed.ttl_ns else float("inf")
-        self.task.mark_done(f"identity {identity.name}")
+        return Held(signed.token, time.time() + lasts_s if signed.ttl_ns else float("inf"))
 
-    def _set_variable(self, identity: Identity, token: str) -> None:
+    def _install(self, identity: Identity, held: Held) -> None:
+        if identity.file:
+            write_token(self.task, _path_of(identity), held.token)
+        self._held[identity.name] = held
+        self.task.owner.client.state.put(TOKENS, self.key, self._held)
         if identity.env:
             name = "NOMAD_TOKEN" if _name_of(identity) == DEFAULT_IDENTITY.name else f"NOMAD_TOKEN_{identity.name}"
-            self.task.extra_env[f"identity {identity.name}"] = {name: token}
+            self.task.extra_env[f"identity {identity.name}"] = {name: held.token}
+            self.task.env_changes.announce()
 
 
 def _name_of(identity: Identity) -> str:

@@ -1,15 +1,12 @@
 """A task's `secret` blocks, whose items its jobspec uses as `${secret.NAME.ITEM}`."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Mapping
 
 from steppe.client.hooks import Extension, NodeContext, TaskContext, TaskHook
 from steppe.client.stores.reading import Reading, Subscriptions
 from steppe.model.job.identity import Secret
-
-ADOPTED_PATIENCE_S = 5.0
 
 
 class SecretBlocks(Extension):
@@ -24,18 +21,16 @@ class _SecretHook(TaskHook):
     """They are read once. A lease that comes with one is renewed until the task is dead."""
 
     def __init__(self, task: TaskContext) -> None:
-        self._task, self._news, self._fetched = task, asyncio.Event(), False
+        self._task, self._news = task, asyncio.Event()
         self._subscriptions = Subscriptions(task, self._news.set)
+        task.secrets_unread = True
 
     async def prepare(self) -> None:
-        # A task that runs has its secrets already, so an outage must not hold up the rest of its hooks.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None if self._task.handle is None else ADOPTED_PATIENCE_S):
-                while not self._fetched:
-                    await self._fetch()
+        if self._task.handle is None:  # One that runs has its secrets, so an outage must not hold up its other hooks.
+            await self.run()
 
     async def run(self) -> None:
-        while not self._fetched:
+        while self._task.secrets_unread:
             await self._fetch()
 
     async def teardown(self) -> None:
@@ -52,7 +47,8 @@ class _SecretHook(TaskHook):
         followed_more = self._subscriptions.settle(reading)
         if not reading.missing:
             self._task.extra_facts.update(found)
-            self._fetched = True
+            self._task.secrets_unread = False
+            self._task.env_changes.announce()
         elif not followed_more:
             if reading.stuck:
                 self._task.waiting_for("; ".join(reading.missing))

@@ -13,13 +13,13 @@ from steppe.client.reactions import ReactingExtension, ReactingHook, Reaction
 from steppe.client.stores.feeds import backoff_s
 from steppe.client.stores.hub import stores_of
 from steppe.client.stores.vault import VaultSession
-from steppe.errors import Invalid, SteppeError, Unavailable
+from steppe.errors import Invalid, PermissionDenied, SteppeError, Unavailable
 from steppe.model.job.identity import Vault
 from steppe.model.record import Record
 from steppe.model.workload import VAULT_IDENTITY
 
 TOKENS = "vault tokens"
-REVOKE_TIMEOUT_S = 3.0
+BRIEF_TIMEOUT_S = 3.0
 NO_VAULT = (
     "Vault: the task has a vault block, but this client has no Vault. "
     "Set `enabled` and `address` in the `vault` block of the client's agent file."
@@ -46,11 +46,7 @@ class VaultTokens(ReactingExtension):
 
     async def open(self, alloc_ids: Collection[str]) -> None:
         await super().open(alloc_ids)
-        for key, token in (await self.client.state.load(TOKENS, Token)).items():
-            if key.partition("/")[0] in alloc_ids:
-                self.tokens[key] = token
-            else:
-                self.client.state.delete(TOKENS, key)
+        self.tokens = await self.load(TOKENS, Token, alloc_ids)
 
     def task_hook(self, task: TaskContext) -> TaskHook | None:
         return None if task.task.vault is None else _VaultHook(self, task, task.task.vault)
@@ -72,6 +68,9 @@ class _VaultHook(ReactingHook):
         self._stores.vault_sessions[self.key] = session
         if not session.token:
             self._install(session, self._token or await self._log_in(session, patient=False))
+        if self._restored and self.task.handle is None and await _is_refused(session):  # As after a long power cut.
+            self._install(session, await self._log_in(session, patient=False))
+            self._restored = False
 
     async def maintain(self) -> None:
         if (session := self._session) is None or self._block.allow_token_expiration:
@@ -94,7 +93,7 @@ class _VaultHook(ReactingHook):
         self._client.state.delete(TOKENS, self.key)
         if self._session is not None and self._session.token and not self._block.allow_token_expiration:
             with contextlib.suppress(SteppeError, TimeoutError):  # Unrenewed, it lapses by itself.
-                async with asyncio.timeout(REVOKE_TIMEOUT_S):
+                async with asyncio.timeout(BRIEF_TIMEOUT_S):
                     await self._session.call("PUT", "auth/token/revoke-self", {})
 
     async def _log_in(self, session: VaultSession, *, patient: bool) -> Token:
@@ -125,7 +124,18 @@ class _VaultHook(ReactingHook):
         if self._block.env:
             namespace = {"VAULT_NAMESPACE": session.namespace} if session.namespace else {}
             self.task.extra_env["vault"] = {"VAULT_TOKEN": token.secret, **namespace}
+            self.task.env_changes.announce()
         if not self._block.disable_file:
             write_token(self.task, "secrets/vault_token", token.secret)
         session.token = token.secret
         session.replaced.announce()
+
+
+async def _is_refused(session: VaultSession) -> bool:
+    """An outage is no refusal."""
+    try:
+        async with asyncio.timeout(BRIEF_TIMEOUT_S):
+            await session.call("GET", "auth/token/lookup-self")
+    except (SteppeError, TimeoutError) as error:
+        return isinstance(error, PermissionDenied)
+    return False

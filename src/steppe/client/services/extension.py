@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from steppe.client.credentials.unread_secrets import await_secrets
 from steppe.client.hooks import AllocContext, AllocHook, Extension, NodeContext, TaskContext, TaskHook
 from steppe.client.services.consul import ConsulRegistry
 from steppe.client.services.listing import RESULTS, Listing, Shared, declared_by
@@ -121,6 +122,7 @@ class _TaskServices(TaskHook):
     leaving: bool = False
 
     async def while_running(self) -> None:
+        await await_secrets(self.task, self.task.task.services)
         try:
             if not self.leaving:
                 await self.services.listings[self.task.name].register()

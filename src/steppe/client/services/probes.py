@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import aiohttp
 from yarl import URL
 
+from steppe.client.credentials.unread_secrets import await_secrets
 from steppe.client.environment import join_address
 from steppe.client.hooks import TaskContext
 from steppe.client.services.adverts import SCRIPT, Target
@@ -32,6 +33,8 @@ class Prober:
 
     async def probe(self, target: Target, provider: str, tasks: Mapping[str, TaskContext]) -> CheckResult:
         check = target.check
+        if check.type == SCRIPT:
+            await await_secrets(tasks[check.task_name], (check.command, check.args))
         try:
             async with asyncio.timeout(check.timeout_ns / SECOND_NS):
                 if check.type == SCRIPT:

@@ -1,6 +1,7 @@
 """The things that tasks follow. A value is plain data, and is shared: whoever changes it works on a copy."""
 
 import asyncio
+import itertools
 import os
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steppe.client.beneath import open_beneath
-from steppe.client.hooks import NodeContext
+from steppe.client.hooks import NodeContext, TaskContext
 from steppe.client.link import ServerLink
 from steppe.client.services.reading import follow_services
 from steppe.client.stores.consul import Consul
@@ -117,6 +118,7 @@ class FromVault(_Retried):
     path: str
     write: tuple[tuple[str, str], ...] | None = field(default=None, repr=False)
     listing: bool = False
+    edition: int = 0  # Another edition is fetched anew.
 
     def __str__(self) -> str:
         return f"Vault's {self.path}"
@@ -126,16 +128,18 @@ class FromVault(_Retried):
 
 
 @dataclass(frozen=True)
-class VaultToken(_Retried):
-    session: VaultSession
+class Environment(_Retried):
+    """Its value only counts the changes."""
+
+    task: TaskContext
 
     def __str__(self) -> str:
-        return "the task's Vault token"
+        return "the task's environment"
 
-    async def follow(self, _: Feed) -> AsyncGenerator[str, None]:
-        while True:
-            yield self.session.token
-            await self.session.replaced.next()
+    async def follow(self, _: Feed) -> AsyncGenerator[int, None]:
+        for changes in itertools.count():
+            yield changes
+            await self.task.env_changes.next()
 
 
 @dataclass(frozen=True)

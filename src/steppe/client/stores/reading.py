@@ -1,7 +1,10 @@
 """One pass over live data: it gives what is known by now, and notes what was asked for and what is missing."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import msgspec
 
 from steppe.client.hooks import TaskContext
 from steppe.client.stores import needs
@@ -20,6 +23,7 @@ class Subscriptions:
         self.task, self.stores = task, stores_of(task)
         self.follower = Follower(reader_of(task), wake)
         self.feeds: dict[Need, Feed] = {}
+        self.edition = 0  # Of the secrets from Vault.
         self._in_use: set[Need] = set()
 
     def settle(self, reading: "Reading") -> bool:
@@ -52,6 +56,7 @@ class Reading:
         self.stuck = False  # Something is missing for a cause other than that its first answer is on its way.
         self.secrets: list[object] = []
         self._feeds, self._reader = subscriptions.feeds, subscriptions.follower.reader
+        self._edition = subscriptions.edition
 
     @property
     def namespace(self) -> str:
@@ -109,10 +114,14 @@ class Reading:
             raise Invalid(f"reading {path} from Vault needs a vault block in the task")
         if write is not None and self.missing:
             return None  # Its arguments may be made of stand-ins for what is missing.
-        need = needs.FromVault(self.settings.vault_retry, session, path.strip("/"), write, listing)
+        need = needs.FromVault(self.settings.vault_retry, session, path.strip("/"), write, listing, self._edition)
         secret = self.get(need) if listing else self.need(need)
         self.secrets.append(secret and (secret.get("data"), secret.get("auth")))
         return secret
+
+    def digest(self) -> bytes:
+        """Of all that a complete pass was given."""
+        return hashlib.sha256(msgspec.json.encode(list(self.seen.values()), order="deterministic")).digest()
 
     def redact(self, text: str) -> str:
         """An error's text may quote the value that it is about."""

@@ -1,18 +1,21 @@
 """A task's templates: it starts once all are written, and they are kept up to date until it is dead."""
 
 import asyncio
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
-from steppe.client.environment import TaskEnv
+from steppe.client.credentials.unread_secrets import await_secrets
 from steppe.client.events import StepError
 from steppe.client.hooks import NodeContext, TaskContext, TaskHook
 from steppe.client.reactions import ReactingExtension, ReactingHook, Reaction, run_script
 from steppe.client.stores.reading import Reading
+from steppe.client.templates.live_env import FROM_TEMPLATES, LiveEnv
 from steppe.client.templates.target import Outcome, Target
 from steppe.errors import Invalid
 from steppe.waiting import within
 
-ENV = RENDERED = "templates"
+RENDERED = "templates"
+DIGESTS = "template digests"  # Stored, so that the agent's restart renders again only where data has changed.
 FIRST_SCRIPTS = "first change scripts"
 TELL_AFTER_S = 3.0
 MAX_SHOWN = 3
@@ -25,6 +28,11 @@ class Templates(ReactingExtension):
         super().__init__(client)
         # Off the event loop, so that a slow template holds up no heartbeat; and two, so that it holds up no others.
         self.threads = ThreadPoolExecutor(2, "templates")
+        self.digests: dict[str, tuple[bytes, ...]] = {}
+
+    async def open(self, alloc_ids: Collection[str]) -> None:
+        await super().open(alloc_ids)
+        self.digests = await self.load(DIGESTS, tuple[bytes, ...], alloc_ids)
 
     def task_hook(self, task: TaskContext) -> TaskHook | None:
         return _TemplateHook(self, task) if task.task.templates else None
@@ -34,33 +42,30 @@ class _TemplateHook(ReactingHook):
     def __init__(self, extension: Templates, task: TaskContext) -> None:
         super().__init__(extension, task)
         self._threads = extension.threads
+        self._digests = extension.digests.pop(self.key, (b"",) * len(task.task.templates))
         self._targets: list[Target] = []
-        self._news = asyncio.Event()
-        self._provided = False
+        self._env: LiveEnv | None = None
+        self._news, self._rendering = asyncio.Event(), asyncio.Lock()
         self._told = ""
 
     async def provide(self) -> None:
-        if self._provided:
-            return
         try:
-            self._targets = self._targets or self._make_targets()
-            while not all(target.written for target in self._targets):
-                if errors := await self._render_when_due():
-                    raise Invalid(errors[0])
+            self._targets = self._targets or await self._make_targets()
+            if self.task.handle is None:
+                async with self._rendering:
+                    await self._render_for_start()
+                self._news.set()
         except Invalid as error:
             self._close()
             raise StepError("Setup Failure", f"Template failed: {error}", recoverable=False) from None
         self._export()
         self.task.mark_done(RENDERED)
-        self._provided = True
 
     async def maintain(self) -> None:
-        """A template that fails now leaves its file as it was, and the task running."""
-        while self.task.task.secrets and not self.task.extra_facts:  # Adopted in an outage: its env is not whole yet.
-            await asyncio.sleep(1)
         while True:
-            if errors := await self._render_when_due():
-                self._tell(f"Template failed, so its file stays as it was: {errors[0]}")
+            await self._await_due()
+            async with self._rendering:
+                await self._render(self._due(), starting=False)
 
     async def while_running(self) -> None:
         await super().while_running()
@@ -74,62 +79,81 @@ class _TemplateHook(ReactingHook):
     async def teardown(self) -> None:
         await super().teardown()
         self._close()
+        self.task.owner.client.state.delete(DIGESTS, self.key)
 
     def _close(self) -> None:
         for target in self._targets:
             target.subscriptions.close()
         self._targets = []
 
-    def _make_targets(self) -> list[Target]:
+    async def _make_targets(self) -> list[Target]:
         task = self.task
+        await await_secrets(task, [(block.source_path, block.dest_path) for block in task.task.templates])
         host_env = task.env(host_paths=True)
         targets = [Target(task, block, host_env, self._news.set) for block in task.task.templates]
         if task.is_done(RENDERED):
-            for target in targets:
-                target.adopt()
+            for target, digest in zip(targets, self._digests, strict=True):
+                target.adopt(digest)
         return targets
 
-    async def _render_when_due(self) -> list[str]:
-        """Returns the errors."""
-        due = await self._await_due()
-        work, env = [(target, target.begin()) for target in due], self._own_env()
-        outcomes = await asyncio.get_running_loop().run_in_executor(self._threads, _render_all, work, env)
+    async def _render_for_start(self) -> None:
+        if self.task.task.restart_policy.render_templates and self.task.is_done(RENDERED):
+            for target in self._targets:
+                target.start_afresh()
+        await self._render(self._due(), starting=True)
+        while not self._all_written():
+            await self._await_due()
+            await self._render(self._due(), starting=True)
+
+    async def _render(self, due: list[Target], *, starting: bool) -> None:
+        """Only a start that has no file to go on is failed by an error. Otherwise the file stays as it was."""
+        if not due:
+            return
+        work = [(target, target.begin()) for target in due]
+        self._env = LiveEnv.of(self.task, self._env)
+        outcomes = await asyncio.get_running_loop().run_in_executor(self._threads, _render_all, work, self._env)
         for target, outcome in zip(due, outcomes, strict=True):
             block = target.block
+            if outcome.error and starting and not target.written:
+                raise Invalid(outcome.error)
             if outcome.changed and target.written:
                 reason = f"Template with change_mode {block.change_mode} re-rendered"
                 self.owe(Reaction(block.change_mode, reason, block.change_signal, block.change_script, block.splay_ns))
             target.finish(outcome)
-        if self._provided:
-            self._export()
-        if any(outcome.reading.stuck for outcome in outcomes):
+        self._export()
+        if (digests := tuple(target.digest for target in self._targets)) != self._digests:
+            self._digests = digests
+            self.task.owner.client.state.put(DIGESTS, self.key, digests)
+        self._tell_of(outcomes)
+
+    def _all_written(self) -> bool:
+        return all(target.written for target in self._targets)
+
+    def _due(self) -> list[Target]:
+        now_s = asyncio.get_running_loop().time()
+        return [target for target in self._targets if (due_s := target.due_s) is not None and due_s <= now_s]
+
+    async def _await_due(self) -> None:
+        while not self._due():
+            self._news.clear()
+            if times_s := [due_s for target in self._targets if (due_s := target.due_s) is not None]:
+                await within(min(times_s) - asyncio.get_running_loop().time(), self._news)
+            elif self._all_written():
+                await self._news.wait()
+            elif not await within(TELL_AFTER_S, self._news):
+                self._tell_missing()
+
+    def _export(self) -> None:
+        variables = {name: value for each in self._targets for name, value in each.variables.items()}
+        self.task.extra_env[FROM_TEMPLATES] = variables
+
+    def _tell_of(self, outcomes: list[Outcome]) -> None:
+        if error := next((outcome.error for outcome in outcomes if outcome.error), ""):
+            self._tell(f"Template failed, so its file stays as it was: {error}")
+        elif any(outcome.reading.stuck for outcome in outcomes):
             self._tell_missing()
         elif any(outcome.changed for outcome in outcomes):
             self._told = ""
-        return [outcome.error for outcome in outcomes if outcome.error]
-
-    async def _await_due(self) -> list[Target]:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._news.clear()
-            times_s = {target: due_s for target in self._targets if (due_s := target.due_s) is not None}
-            if due := [target for target, due_s in times_s.items() if due_s <= loop.time()]:
-                return due
-            if times_s:
-                await within(min(times_s.values()) - loop.time(), self._news)
-            elif not await within(None if self._provided else TELL_AFTER_S, self._news):
-                self._tell_missing()
-
-    def _own_env(self) -> TaskEnv:
-        """Without what the templates themselves add, or one could feed on its own output."""
-        added = self.task.extra_env.pop(ENV, None)
-        env = self.task.env()
-        if added is not None:
-            self.task.extra_env[ENV] = added
-        return env
-
-    def _export(self) -> None:
-        self.task.extra_env[ENV] = {name: value for each in self._targets for name, value in each.variables.items()}
 
     def _tell_missing(self) -> None:
         missing = list(dict.fromkeys(what for target in self._targets for what in target.lacks))
@@ -143,5 +167,5 @@ class _TemplateHook(ReactingHook):
             self.task.event("Template", message)
 
 
-def _render_all(work: list[tuple[Target, Reading]], env: TaskEnv) -> list[Outcome]:
+def _render_all(work: list[tuple[Target, Reading]], env: LiveEnv) -> list[Outcome]:
     return [target.render(reading, env) for target, reading in work]

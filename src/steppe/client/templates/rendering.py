@@ -2,10 +2,10 @@
 
 import functools
 
-from steppe.client.environment import TaskEnv
 from steppe.client.stores.reading import Reading
 from steppe.client.templates.functions.library import template_functions
 from steppe.client.templates.functions.text import to_bytes
+from steppe.client.templates.live_env import LiveEnv
 from steppe.client.templates.places import Places
 from steppe.client.templates.scope import SCOPE, Scope
 from steppe.errors import Invalid, SteppeError
@@ -20,7 +20,7 @@ def compile_template(text: str, left: str, right: str, strict: bool, denied: tup
     return gotemplate.Template(text, functions=named, delimiters=(left or "{{", right or "}}"), strict_keys=strict)
 
 
-def render(block: Template, text: str, reading: Reading, env: TaskEnv, places: Places) -> bytes | None:
+def render(block: Template, text: str, reading: Reading, env: LiveEnv, places: Places) -> bytes | None:
     """None if `reading` then lacks something. An error counts only when nothing is missing."""
     denied = reading.settings.function_denylist
     compiled = compile_template(text, block.left_delim, block.right_delim, block.err_missing_key, denied)
@@ -30,6 +30,7 @@ def render(block: Template, text: str, reading: Reading, env: TaskEnv, places: P
     except (SteppeError, UnicodeError) as error:
         if reading.missing:
             return None
+        reading.secrets.append([value for name, value in env.env.facts.items() if name.startswith("secret.")])
         raise Invalid(reading.redact(str(error))) from None
     finally:
         SCOPE.reset(token)

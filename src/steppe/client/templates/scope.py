@@ -8,15 +8,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from steppe.client.environment import TaskEnv
 from steppe.client.stores.reading import Reading
+from steppe.client.templates.live_env import LiveEnv
 from steppe.client.templates.places import Places
 
 
 @dataclass
 class Scope:
     reading: Reading
-    env: TaskEnv
+    env: LiveEnv
     places: Places
     strict: bool  # Whether a missing key is an error.
     render_part: Callable[[str, object], str]

@@ -1,6 +1,7 @@
 """One `template` block of one task: its text, what it follows, and its file."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from steppe.client.hooks import TaskContext
 from steppe.client.stores.needs import read_file
 from steppe.client.stores.reading import Reading, Subscriptions
 from steppe.client.templates.env_file import parse_env
+from steppe.client.templates.live_env import LiveEnv
 from steppe.client.templates.places import Places
 from steppe.errors import Invalid, SteppeError
 from steppe.model.job.files import Template
@@ -35,18 +37,17 @@ class Target:
         self.subscriptions = Subscriptions(task, self.disturb)
         self.variables: dict[str, str] = {}
         self.written = False
+        self.digest = b""  # Of the data that its file was made from.
         self.lacks: list[str] = []
         self._places = Places.of(task)
         self._place = self._places.to_write(host_env.interpolate(block.dest_path))
         self._source = self._places.to_read(host_env.interpolate(block.source_path)) if block.source_path else None
         self._text = None if self._source else block.embedded_tmpl
-        self._mode, user = _mode_of(block), file_owner(task)
+        self._mode, user = int(block.perms or "644", 8) & 0o1777, file_owner(task)
         self._owner = (user[0] if block.uid is None else block.uid, user[1] if block.gid is None else block.gid)
         self._quiet_s, self._longest_s = _wait_of(block, task.owner.client.config.client.template)
         self._disturbed_s: tuple[float, float] | None = (0, 0)  # The first and last news since it was rendered.
         self._retry_s: float | None = None
-        self._adopted = False
-        self._seen: dict[object, object] | None = None  # The data that its file was made from.
 
     @property
     def due_s(self) -> float | None:
@@ -61,32 +62,40 @@ class Target:
         self._disturbed_s = (now_s if self._disturbed_s is None else self._disturbed_s[0], now_s)
         self._wake()
 
-    def adopt(self) -> None:
-        """Takes up the file that an earlier run of the agent wrote, if it is still there."""
+    def adopt(self, digest: bytes) -> None:
+        """Takes up the file that an earlier run of the agent wrote, unless the task has removed or spoilt it."""
         if (content := self._on_disk()) is not None:
-            self.variables = self._variables_in(content)
-            self.written = self._adopted = True
-            if self.block.once:
-                self._disturbed_s = None
+            with contextlib.suppress(Invalid):
+                self.variables = self._variables_in(content)
+                self.written, self.digest = True, digest
+                if self.block.once:
+                    self._disturbed_s = None
+
+    def start_afresh(self) -> None:
+        """As if it had never been rendered: its source is read again, and so are Vault's secrets."""
+        self.written, self.digest, self._disturbed_s = False, b"", (0, 0)
+        self.subscriptions.edition += 1
+        if self._source:
+            self._text = None
 
     def begin(self) -> Reading:
         self._disturbed_s = None
         return Reading(self.subscriptions)
 
-    def render(self, reading: Reading, env: TaskEnv) -> Outcome:
+    def render(self, reading: Reading, env: LiveEnv) -> Outcome:
         from steppe.client.templates import rendering  # Late, so that a client with no templates never loads it.
 
         try:
             output = rendering.render(self.block, self._source_text(), reading, env, self._places)
-            # With no data to follow, it could differ only by chance or by the clock, and must not restart its task.
-            if output is None or (self._adopted and not reading.asked) or reading.seen == self._seen:
+            # From the same data it could differ only by chance or by the clock, and must not restart its task.
+            if output is None or (digest := reading.digest()) == self.digest:
                 return Outcome(reading)
             variables = self._variables_in(output)
             if changed := output != self._on_disk():
                 write_beneath(*self._place, output, self._mode, self._owner)
         except (SteppeError, OSError) as error:
             return Outcome(reading, error=f"{self.block.dest_path}: {error}")
-        self.variables, self._seen = variables, reading.seen
+        self.variables, self.digest = variables, digest
         return Outcome(reading, changed)
 
     def finish(self, outcome: Outcome) -> None:
@@ -115,13 +124,6 @@ class Target:
 
     def _variables_in(self, content: bytes) -> dict[str, str]:
         return parse_env(content.decode(errors="surrogateescape")) if self.block.envvars else {}
-
-
-def _mode_of(block: Template) -> int:
-    mode = int(block.perms or "644", 8)
-    if mode & ~0o1777:
-        raise Invalid(f"{block.dest_path}: perms {block.perms} asks for a setuid or setgid file, which is refused")
-    return mode
 
 
 def _wait_of(block: Template, config: TemplateConfig) -> tuple[float, float]:

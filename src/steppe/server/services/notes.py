@@ -1,16 +1,13 @@
 """What `job plan` says of a job that expects Consul, where there is none."""
 
-import re
-
 from steppe.model.cluster import ALL_POOLS
 from steppe.model.job.job import Job
 from steppe.model.service import USES_CONSUL
 from steppe.specs.agent_config import AgentConfig
+from steppe.specs.job.template_calls import words_in
 from steppe.state.snapshot import View
 from steppe.state.tables import NODES, NODES_BY_POOL
 
-_QUOTED = re.compile(r'"(?:[^"\\]+|\\.?)*"?|`[^`]*`?')  # An open quote runs to the end, so nothing backtracks.
-_WORD = re.compile(r"[$.\w]+")
 _SERVICE_FUNCTIONS = frozenset({"service", "services"})
 _KEY_FUNCTIONS = frozenset({"key", "keyOrDefault", "keyExists", "ls", "safeLs", "tree", "safeTree"})
 
@@ -31,7 +28,8 @@ def without_consul(view: View, job: Job, config: AgentConfig) -> str:
 def _effects(job: Job) -> list[str]:
     services = (service for group in job.task_groups for service in group.all_services())
     names = ", ".join(dict.fromkeys(service.name for service in services if service.provider == "consul"))
-    called = _words_in_templates(job)
+    templates = (each for group in job.task_groups for task in group.tasks for each in task.templates)
+    called = {word for template in templates for word in words_in(template)}
     effects = {
         f"these Consul services go into the built-in catalogue: {names}": names,
         "`service` and `services` in templates read the built-in catalogue": called & _SERVICE_FUNCTIONS,
@@ -40,12 +38,3 @@ def _effects(job: Job) -> list[str]:
         ),
     }
     return [effect for effect, applies in effects.items() if applies]
-
-
-def _words_in_templates(job: Job) -> set[str]:
-    words: set[str] = set()
-    for template in (each for group in job.task_groups for task in group.tasks for each in task.templates):
-        for piece in template.embedded_tmpl.split(template.left_delim or "{{")[1:]:
-            action = piece.partition(template.right_delim or "}}")[0]
-            words.update(_WORD.findall(_QUOTED.sub(" ", action)))
-    return words

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import parse_qsl
 
+from steppe.model.job.files import Artifact, Template
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.identity import Consul
 from steppe.model.job.job import Job
 from steppe.model.job.task import Task
 from steppe.specs.drivers.config import SCHEMAS, unsupported_keys
+from steppe.specs.job.template_calls import MISSING_FUNCTIONS, words_in
 
 _FOREIGN_SOURCE = re.compile(r"(?:git::)?(s3|gcs|gs|hg|file)(?:::|://)")
+_BUCKET = re.compile(r"(?:[\w.-]+\.)?(amazonaws|googleapis)\.com/")  # With no scheme, it means that store's protocol.
+_SETS_ID = re.compile(r"0*[2-7][0-7]{3}")
 
 
 def unsupported(job: Job) -> list[str]:
@@ -56,11 +61,10 @@ def _in_task(task: Task) -> list[str]:
         "device": resources.devices,
         "numa": resources.numa and resources.numa.affinity != "none",
         "schedule": task.schedule,
-        "restart.render_templates": task.templates and task.restart_policy.render_templates,
     }
     found = [feature for feature, value in used.items() if value]
-    sources = (_FOREIGN_SOURCE.match(artifact.getter_source) for artifact in task.artifacts)
-    found += [f"an artifact from {source[1]}" for source in sources if source]
+    found += [feature for artifact in task.artifacts for feature in _in_artifact(artifact)]
+    found += [feature for template in task.templates for feature in _in_template(template)]
     found += [
         f'the secret provider "{each.provider}"' for each in task.secrets if each.provider not in ("nomad", "vault")
     ]
@@ -68,3 +72,21 @@ def _in_task(task: Task) -> list[str]:
         found.append(f'the driver "{task.driver}"')
     found += [f"{task.driver}'s config.{key}" for key in unsupported_keys(task.driver, task.config)]
     return [*found, *_in_consul(task.consul)]
+
+
+def _in_artifact(artifact: Artifact) -> Iterator[str]:
+    address, _, query = artifact.getter_source.partition("?")
+    if source := _FOREIGN_SOURCE.match(address):
+        yield f"an artifact from {source[1]}"
+    elif bucket := _BUCKET.match(address):
+        yield f"an artifact from {'s3' if bucket[1] == 'amazonaws' else 'gcs'}"
+    archive = (dict(parse_qsl(query)) | artifact.getter_options).get("archive", "")
+    by_name = archive.lower() in ("", "true", "t", "1") and address.endswith((".zst", ".tzst"))
+    if by_name or archive.endswith("zst"):
+        yield "unpacking a Zstandard artifact"
+
+
+def _in_template(template: Template) -> Iterator[str]:
+    if _SETS_ID.fullmatch(template.perms):
+        yield "a template with setuid or setgid perms"
+    yield from (f"the template function {name}" for name in sorted(words_in(template).intersection(MISSING_FUNCTIONS)))

@@ -22,6 +22,14 @@ def split_query(query: str) -> tuple[str, Params]:
     return name, (*parse_qsl(options), *([("dc", datacenter)] if datacenter else ()))
 
 
+def without_consul(params: Params, *honoured: str) -> dict[str, str]:
+    """The options of a query that Steppe answers in Consul's place. Those that it cannot honour are refused."""
+    for name, value in params:
+        if name not in honoured and not (name in ("ns", "partition") and value == "default"):
+            raise TemplateError(f"only Consul can answer for {name}={value}, and this client has no `consul.address`")
+    return dict(params)
+
+
 def from_consul(path: str, params: Params = (), *, blocks: bool = True) -> Any:
     reading = SCOPE.get().reading
     if (consul := reading.stores.consul) is None:
@@ -37,6 +45,8 @@ def _pairs(query: str, *, recurse: bool) -> tuple[str, list[Struct] | None]:
     path, params = split_query(query)
     path, before = path.lstrip("/"), len(reading.missing)
     if reading.stores.consul is None:
+        here = ("dc", reading.task.owner.client.node.datacenter)  # Variables are the same in every datacenter.
+        without_consul(tuple(option for option in params if option != here))
         rows = [row for row in _from_variables() if row["Key"] == path or (recurse and row["Key"].startswith(path))]
         reading.seen[path, recurse] = [(row["Key"], row["Value"]) for row in rows]
     else:

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Final
 
 from steppe.client.stores import needs
-from steppe.client.stores.hub import task_key
 from steppe.client.templates.functions.collections import COLLECTION_FUNCTIONS
 from steppe.client.templates.functions.formats import FORMAT_FUNCTIONS, plain
 from steppe.client.templates.functions.keys import KEY_FUNCTIONS
@@ -17,28 +16,20 @@ from steppe.client.templates.functions.text import TEXT_FUNCTIONS, check_count, 
 from steppe.client.templates.functions.variables import VARIABLE_FUNCTIONS
 from steppe.client.templates.scope import SCOPE
 from steppe.specs.gotemplate import Functions, TemplateError, general_functions
+from steppe.specs.job.template_calls import MISSING_FUNCTIONS
 
 MAX_PARTS: Final = 10_000
-# Nomad has these. A template that names one compiles, and fails if it calls it.
-UNSUPPORTED: Final = (
-    *("connect", "caRoots", "caLeaf", "peerings", "partitions", "exportedServices", "importedServices"),
-    *("plugin", "writeToFile", "sockaddr", "sprig_getHostByName"),
-    *("spew_dump", "spew_printf", "spew_sdump", "spew_sprintf"),
-)
 # Sprig's functions whose work grows with a number that they are given.
 _COUNTED: Final = re.compile(r"repeat|until|untilStep|seq|n?indent|rand(Alpha|AlphaNum|Numeric|Ascii|Bytes)")
 
 
-def _env(name: str) -> str:
-    scope = SCOPE.get()
-    reading = scope.reading
-    if name == "VAULT_TOKEN" and (session := reading.stores.vault_sessions.get(task_key(reading.task))):
-        reading.get(needs.VaultToken(reading.settings.vault_retry, session))  # So that a new one is rendered.
-    return scope.env.lookup(name) or ""
-
-
 def _env_or_default(name: str, default: str) -> str:
-    return default if (value := SCOPE.get().env.lookup(name)) is None else value
+    scope = SCOPE.get()
+    return default if (value := scope.env.lookup(name, scope.reading)) is None else value
+
+
+def _env(name: str) -> str:
+    return _env_or_default(name, "")
 
 
 def _must_env(name: str) -> str:
@@ -108,4 +99,5 @@ def template_functions(denied: tuple[str, ...]) -> Functions:
     for name in functions:
         if any(fnmatchcase(name, pattern) for pattern in denied):
             functions[name] = _refusing(f"{name}: function is disabled by the client's template.function_denylist")
-    return functions | {name: _refusing(f"the template function {name} is not supported") for name in UNSUPPORTED}
+    # A `source` is first seen on the node. If it names one of these it compiles, and fails if it calls it.
+    return functions | {name: _refusing(f"the template function {name} is not supported") for name in MISSING_FUNCTIONS}

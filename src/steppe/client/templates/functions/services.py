@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from steppe.client.stores import needs
-from steppe.client.templates.functions.keys import Params, from_consul, split_query
+from steppe.client.templates.functions.formats import plain
+from steppe.client.templates.functions.keys import Params, from_consul, split_query, without_consul
+from steppe.client.templates.functions.variables import check_region
 from steppe.client.templates.scope import SCOPE
 from steppe.model.service import Registration, choose
 from steppe.specs.gotemplate import Functions, TemplateError
@@ -14,10 +16,18 @@ from steppe.specs.govalues import Struct, TypedMap
 _STATUSES = ("maintenance", "critical", "warning", "passing")  # Worst first.
 
 
-def _catalogue(name: str) -> tuple[Registration, ...]:
+def _catalogue(name: str, datacenter: str = "") -> list[Registration]:
+    """The caller notes what it uses of them, so that a change to the rest renders nothing."""
     reading = SCOPE.get().reading
     need = needs.Services(reading.settings.nomad_retry, reading.task.owner.client, reading.namespace, name)
-    return reading.get(need) or ()
+    found = reading.get(need) or ()
+    reading.seen.pop(need, None)
+    return [each for each in found if datacenter in ("", each.datacenter)]
+
+
+def _noted(call: tuple[object, ...], results: list[Struct]) -> list[Struct]:
+    SCOPE.get().reading.seen[call] = [plain(each) for each in results]
+    return results
 
 
 def _texts(entries: Mapping[str, str] | None) -> TypedMap:
@@ -36,19 +46,21 @@ def _nomad_service(*arguments: int | str) -> list[Struct]:
     """Takes a name, or a count, a key and a name: then the key chooses that many, and keeps to its choice."""
     if [type(each) for each in arguments] not in ([str], [int, str, str]):
         raise TemplateError("nomadService takes a name, or a count, a key and a name")
-    tag, name, _ = _tag_and_name(str(arguments[-1]))
+    tag, name, params = _tag_and_name(str(arguments[-1]))
+    check_region(dict(params).get("dc", ""))
     found = [each for each in (_catalogue(name) if name else ()) if each.provider == "nomad"]
     found = sorted((each for each in found if not tag or tag in each.tags), key=lambda each: (each.node_id, each.id))
     if len(arguments) == 3:
         chosen = {each.id for each in choose(found, max(int(arguments[0]), 0), str(arguments[1]))}
         found = [each for each in found if each.id in chosen]
-    return [
+    results = [
         Struct(
             {"ID": each.id, "Name": each.name, "Node": each.node_id, "Address": each.address, "Port": each.port}
             | {"Datacenter": each.datacenter, "Tags": sorted(each.tags), "JobID": each.job_id, "AllocID": each.alloc_id}
         )
         for each in found
     ]
+    return _noted(("nomadService", *arguments), results)
 
 
 def _summaries(tagged: Iterable[tuple[str, Iterable[str] | None]]) -> list[Struct]:
@@ -58,13 +70,16 @@ def _summaries(tagged: Iterable[tuple[str, Iterable[str] | None]]) -> list[Struc
     return [Struct({"Name": name, "Tags": sorted(tags[name])}) for name in sorted(tags)]
 
 
-def _nomad_services(_region: str = "") -> list[Struct]:
-    return _summaries((each.name, each.tags) for each in _catalogue("") if each.provider == "nomad")
+def _nomad_services(query: str = "") -> list[Struct]:
+    check_region(query.partition("@")[2])
+    found = _summaries((each.name, each.tags) for each in _catalogue("") if each.provider == "nomad")
+    return _noted(("nomadServices",), found)
 
 
 def _services(query: str = "") -> list[Struct]:
     if SCOPE.get().reading.stores.consul is None:
-        return _summaries((each.name, each.tags) for each in _catalogue(""))
+        found = _catalogue("", without_consul(split_query(query)[1], "dc").get("dc", ""))
+        return _noted(("services", query), _summaries((each.name, each.tags) for each in found))
     return _summaries((from_consul("catalog/services", split_query(query)[1]) or {}).items())
 
 
@@ -76,13 +91,23 @@ def _service(query: str = "", statuses: str = "") -> list[Struct]:
     tag, name, params = _tag_and_name(query)
     if not name:
         return []
-    if SCOPE.get().reading.stores.consul is None:
-        entries = [_as_consul_has_it(each) for each in _catalogue(name)]
-    else:
-        entries = from_consul(f"health/service/{name}", params) or []
+    built_in = SCOPE.get().reading.stores.consul is None
+    entries = _built_in_entries(name, params) if built_in else from_consul(f"health/service/{name}", params) or []
     found = [_instance(entry) for entry in entries]
     found = [each for each in found if wanted & {"any", each["Status"]} and (not tag or tag in each["Tags"])]
-    return found if "near" in dict(params) else sorted(found, key=lambda each: (each["Node"], each["ID"]))
+    if "near" not in dict(params):
+        found.sort(key=lambda each: (each["Node"], each["ID"]))
+    return _noted(("service", query, *sorted(wanted)), found) if built_in else found
+
+
+def _built_in_entries(name: str, params: Params) -> list[dict[str, Any]]:
+    """`~NODE` puts that node's instances first, and `~_agent` this node's."""
+    options = without_consul(params, "dc", "near")
+    if (near := options.get("near")) == "_agent":
+        near = SCOPE.get().reading.task.owner.client.node.name
+    found = _catalogue(name, options.get("dc", ""))
+    found.sort(key=lambda each: (each.node_name != near, each.node_name, each.id))
+    return [_as_consul_has_it(each) for each in found]
 
 
 def _as_consul_has_it(instance: Registration) -> dict[str, Any]:
@@ -145,7 +170,9 @@ def _node(query: str = "") -> Struct | None:
 def _datacenters() -> list[str]:
     reading = SCOPE.get().reading
     if reading.stores.consul is None:
-        return [reading.task.owner.client.node.datacenter]
+        names = sorted({reading.task.owner.client.node.datacenter, *(each.datacenter for each in _catalogue(""))})
+        reading.seen["datacenters"] = names
+        return list(names)
     return sorted(from_consul("catalog/datacenters", blocks=False) or ())
 
 

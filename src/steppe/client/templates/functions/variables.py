@@ -6,14 +6,21 @@ from steppe.client.templates.functions.formats import Item
 from steppe.client.templates.scope import SCOPE
 from steppe.model.record import SECOND_NS
 from steppe.rpc.templates import OpenVariable, Reach
-from steppe.specs.gotemplate import Functions
+from steppe.specs.gotemplate import Functions, TemplateError
 from steppe.specs.govalues import Struct, TypedMap
+
+
+def check_region(region: str) -> None:
+    if region not in ("", own := SCOPE.get().reading.task.owner.client.config.region):
+        raise TemplateError(f'a template can read only its own region, "{own}", and not "{region}"')
 
 
 def _named(query: str) -> tuple[str, str]:
     """The namespace and path of PATH[@NAMESPACE[.REGION]]."""
     path, _, where = query.strip().partition("@")
-    return where.partition(".")[0] or SCOPE.get().reading.namespace, path.strip("/")
+    namespace, _, region = where.partition(".")
+    check_region(region)
+    return namespace or SCOPE.get().reading.namespace, path.strip("/")
 
 
 def _time(time_ns: int) -> Struct:
