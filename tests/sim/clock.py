@@ -23,6 +23,14 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now += timeout
         return ()
 
+    def run_in_executor(self, _executor, function, *arguments):
+        """At once, or time would race ahead for as long as a thread happened to take."""
+
+        async def run():
+            return function(*arguments)
+
+        return self.create_task(run())
+
     def _process_events(self, event_list):
         pass
 

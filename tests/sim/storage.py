@@ -109,6 +109,7 @@ class StorageNode(SimNode):
         self._lease_timers, self._reporting = [], None
         self.link.handle(rpc.CALL_CONTROLLER, lambda order: self.mounts.call_controller(order))
         self.link.handle(rpc.CALL_NODE, lambda order: self.mounts.call_node(order))
+        self.link.handle(rpc.LIST_VOLUMES, lambda nothing: self.mounts.list_all(nothing))
         self.link.handle(rpc.MAKE_HOST_VOLUME, self._make_host_volume)
         self.link.handle(rpc.DELETE_HOST_VOLUME, self._delete_host_volume)
 

@@ -28,6 +28,7 @@ READER_MODES: Final = frozenset[str]({Access.SINGLE_NODE_READER, Access.MULTI_NO
 MULTI_NODE_MODES: Final = frozenset[str](
     {Access.MULTI_NODE_READER, Access.MULTI_NODE_SINGLE_WRITER, Access.MULTI_NODE_MULTI_WRITER}
 )
+UNLIMITED_MODES: Final = frozenset[str]({Access.MULTI_NODE_READER, Access.MULTI_NODE_MULTI_WRITER})
 CSI_MODES: Final = MULTI_NODE_MODES | {Access.SINGLE_NODE_READER, Access.SINGLE_NODE_WRITER}
 HOST_MODES: Final = frozenset[str](Access) - MULTI_NODE_MODES
 
@@ -163,6 +164,7 @@ class CsiVolume(Record, frozen=True):
     modify_time_ns: int = 0
     create_index: int = 0
     modify_index: int = 0
+    restored_ns: int = 0  # Set from a restore that could not know where it is attached, until the nodes have said.
 
     @property
     def key(self) -> VolumeKey:

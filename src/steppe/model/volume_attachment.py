@@ -118,6 +118,14 @@ class Attachment(Record, frozen=True):
         return next((mount for mount in self.mounts if mount.alloc_id == alloc_id), None)
 
 
+class RollCallAnswer(Record, frozen=True):
+    """This node has said, since the last restore, which volumes it has."""
+
+    node_id: str
+    create_index: int = 0
+    modify_index: int = 0
+
+
 class IllegalMove(RuntimeError):
     pass
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from steppe.model.record import Record
 from steppe.model.volume import HostVolume, Secrets, VolumeKey
 from steppe.model.volume_attachment import Attachment
-from steppe.rpc.methods import Method
+from steppe.rpc.methods import NOTHING, Method
 
 
 class Answer(Record, frozen=True):
@@ -56,6 +56,16 @@ class NodeVolume(Record, frozen=True):
     broken: bool = False
 
 
+class HeldVolume(Record, frozen=True):
+    """A CSI volume that a node has staged, or begun to. `mounted` says of each target whether it is whole."""
+
+    namespace: str
+    volume_id: str
+    plugin_id: str
+    external_id: str
+    mounted: dict[str, bool] = {}  # By allocation.
+
+
 class HostVolumeResult(Record, frozen=True):
     path: str = ""
     capacity_bytes: int = 0
@@ -64,6 +74,7 @@ class HostVolumeResult(Record, frozen=True):
 
 CALL_CONTROLLER = Method("volumes.call_controller", ControllerCall, Answer)
 CALL_NODE = Method("volumes.call_node", NodeCall, Answer)
+LIST_VOLUMES = Method("volumes.list", NOTHING, tuple[HeldVolume, ...])
 MAKE_HOST_VOLUME = Method("volumes.make_host_volume", HostVolume, HostVolumeResult)
 DELETE_HOST_VOLUME = Method("volumes.delete_host_volume", HostVolume, HostVolumeResult)
 # Answers with those that are not meant to be on the node, which then undoes them.

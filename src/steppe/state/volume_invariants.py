@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from steppe.model.alloc import VolumeKind
-from steppe.model.volume import MULTI_NODE_MODES, can_share_csi
+from steppe.model.volume import MULTI_NODE_MODES, VolumeKey, can_share_csi
 from steppe.model.volume_attachment import State
 from steppe.state.snapshot import View
 from steppe.state.volumes import (
@@ -26,16 +26,24 @@ def _of_attachments(view: View) -> Iterator[str]:
     for key in view.groups(ATTACHMENTS_BY_VOLUME):
         name = "/".join(key)
         links = [link for link in view.find(ATTACHMENTS_BY_VOLUME, key) if link.holds]
-        if links and view.get(CSI_VOLUMES, key) is None:
+        volume = view.get(CSI_VOLUMES, key)
+        if links and volume is None:
             yield f"volume {name} is attached, and does not exist"
-        if len(links) > 1 and any(link.access_mode not in MULTI_NODE_MODES for link in links):
-            yield f"single-node volume {name} is attached to {', '.join(link.node_id for link in links)}"
-        for a, b in combinations([mount for link in links for mount in link.mounts], 2):
-            if not can_share_csi(a.use, b.use):
-                yield f"volume {name} is mounted for both {a.alloc_id} and {b.alloc_id}"
+        if not (volume and volume.restored_ns):  # Until then, the records say both where it was and where it is.
+            yield from clashes(view, key)
         for link in links:
             if link.mounts and link.state in (State.UNSTAGING, State.DETACHING):
                 yield f"volume {name} is {link.state} on {link.node_id} while it is mounted there"
+
+
+def clashes(view: View, key: VolumeKey) -> Iterator[str]:
+    """Uses of a CSI volume that its modes do not allow together."""
+    name, links = "/".join(key), [link for link in view.find(ATTACHMENTS_BY_VOLUME, key) if link.holds]
+    if len(links) > 1 and any(link.access_mode not in MULTI_NODE_MODES for link in links):
+        yield f"single-node volume {name} is attached to {', '.join(link.node_id for link in links)}"
+    for a, b in combinations([mount for link in links for mount in link.mounts], 2):
+        if not can_share_csi(a.use, b.use):
+            yield f"volume {name} is mounted for both {a.alloc_id} and {b.alloc_id}"
 
 
 def _of_claims(view: View) -> Iterator[str]:

@@ -22,6 +22,7 @@ from steppe.model.volume import (
 from steppe.model.volume_attachment import LETTING_GO, MOVES, Attachment, Event, Mount, State, advance
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODES, version_key
+from steppe.state.volume_doubt import is_unheard, may_mount
 from steppe.state.volume_rules import (
     any_controller,
     attaches,
@@ -71,10 +72,11 @@ def next_change(view: View, key: VolumeKey, now_ns: int, connected: Callable[[st
     if volume is not None:
         # First, so that a volume that passes to another allocation on its node stays staged.
         for alloc in unserved(view, volume, links):
-            if connected(alloc.node_id) and not isinstance(admitted := admit(view, volume, alloc), str):
+            may = connected(alloc.node_id) and may_mount(view, volume, alloc.node_id)
+            if may and not isinstance(admitted := admit(view, volume, alloc), str):
                 return admitted
     for link in links:
-        if (moved := _move(view, volume, link, now_ns)) != link:
+        if not is_unheard(view, volume, link.node_id) and (moved := _move(view, volume, link, now_ns)) != link:
             return moved
     return None
 
@@ -103,14 +105,18 @@ def admit(view: View, volume: CsiVolume, alloc: Alloc) -> Attachment | str:
         being_detached = link.node_id == node.id and link.state in LETTING_GO
         if being_detached or not all(can_share_csi(use, other) for other in link.uses):
             return f"{name} is the same disk as another: {held_sentence(view, link)}"
-    fresh = _describe_use(view, volume, alloc, node, use)
+    fresh = describe_use(view, volume, alloc, node)
     if here is None:
         link_or_wait = _open(view, fresh, node)
     else:
         link_or_wait = here if _can_join(here, fresh, use) else held_sentence(view, here)
     if isinstance(link_or_wait, str):
         return link_or_wait
-    return replace(link_or_wait, mounts=(*link_or_wait.mounts, Mount(alloc.id, use, lease_ns=_lease_ns(view, alloc))))
+    return replace(link_or_wait, mounts=(*link_or_wait.mounts, mount_for(view, volume, alloc)))
+
+
+def mount_for(view: View, volume: CsiVolume, alloc: Alloc) -> Mount:
+    return Mount(alloc.id, _use(alloc, volume), lease_ns=_lease_ns(view, alloc))
 
 
 def held_sentence(view: View, link: Attachment) -> str:
@@ -130,11 +136,11 @@ def _use(alloc: Alloc, volume: CsiVolume) -> Use:
     return max(uses_by(alloc, VolumeKind.CSI, volume.id), key=lambda use: use.writes)
 
 
-def _describe_use(view: View, volume: CsiVolume, alloc: Alloc, node: Node, use: Use) -> Attachment:
+def describe_use(view: View, volume: CsiVolume, alloc: Alloc, node: Node) -> Attachment:
     label = next(b.label for b in alloc.volumes if b.kind is VolumeKind.CSI and b.volume_id == volume.id)
     request = request_of(view, alloc, label)
     attachment_mode = (request.attachment_mode if request else "") or FILE_SYSTEM
-    options, access_mode = request.mount_options if request else None, use.access_mode
+    options, access_mode = request.mount_options if request else None, _use(alloc, volume).access_mode
     if access_mode == Access.MULTI_NODE_READER and volume.capabilities:
         # A node has one staging, which a writer may come to share. The reader's own mount is read-only.
         wider = (Access.MULTI_NODE_MULTI_WRITER, Access.MULTI_NODE_SINGLE_WRITER)
@@ -262,7 +268,10 @@ def _may_fence(view: View, volume: CsiVolume, link: Attachment, now_ns: int) -> 
 
 def next_fence_ns(view: View, key: VolumeKey) -> int | None:
     """When time alone will fence one of the volume's attachments."""
-    stranded = (link for link in view.find(ATTACHMENTS_BY_VOLUME, key) if link.state is State.NEEDS_FENCE)
+    volume, links = view.get(CSI_VOLUMES, key), view.find(ATTACHMENTS_BY_VOLUME, key)
+    stranded = (
+        link for link in links if link.state is State.NEEDS_FENCE and not is_unheard(view, volume, link.node_id)
+    )
     return min(filter(None, (lease_fence_ns(link, view.get(NODES, link.node_id)) for link in stranded)), default=None)
 
 
@@ -272,7 +281,7 @@ def due_steps(view: View, key: VolumeKey) -> Iterator[Step]:
     if volume is not None and (action := _volume_action(view, volume, links)) and _allows(volume.failure, action):
         yield Step(action)
     for link in links:
-        for step in _link_steps(view, volume, link):
+        for step in () if is_unheard(view, volume, link.node_id) else _link_steps(view, volume, link):
             mount = link.mount(step.alloc_id) if step.action is not Action.NODE_EXPAND else None
             if _allows(mount.failure if mount else link.failure, step.action):
                 yield step
@@ -287,7 +296,7 @@ def _volume_action(view: View, volume: CsiVolume, links: list[Attachment]) -> Ac
         return Action.CREATE
     if volume.state is VolumeState.READY:
         return Action.EXPAND if volume.expanding else None
-    if csi_users(view, volume.key) or any(link.holds for link in links):
+    if volume.restored_ns or csi_users(view, volume.key) or any(link.holds for link in links):
         return None
     # A create that got no answer is repeated, to learn what there is to delete.
     return Action.DELETE if volume.external_id else Action.CREATE
@@ -312,6 +321,8 @@ def _mount_steps(view: View, volume: CsiVolume, link: Attachment) -> Iterator[St
     # Being told to stop is not enough. Of a lost allocation, the node itself checks that it has exited.
     yield from (Step(Action.UNPUBLISH, link, mount.alloc_id) for mount, alloc in users if not alloc or alloc.ended)
     live = [mount for mount, alloc in users if alloc and alloc.live]
+    if not may_mount(view, volume, link.node_id):
+        return
     if link.attach_again and not all(mount.published for mount in live):
         yield Step(Action.ATTACH, link)
         return

@@ -5,6 +5,7 @@ from steppe.model.volume import VolumeState
 from steppe.model.volume_attachment import Attachment, State
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS
+from steppe.state.volume_doubt import doubt_sentence, is_unheard, may_mount
 from steppe.state.volume_rules import fence_sentence
 from steppe.state.volume_steps import admit, last_failure
 from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES, HOST_VOLUMES
@@ -28,7 +29,10 @@ def _csi_wait(view: View, alloc: Alloc, volume_id: str) -> str:
     if (volume := view.get(CSI_VOLUMES, (alloc.job.namespace, volume_id))) is None:
         return f'volume "{volume_id}" does not exist'
     link = view.get(ATTACHMENTS, (*volume.key, alloc.node_id))
-    if link is None or not link.holds or (mount := link.mount(alloc.id)) is None:
+    mount = link.mount(alloc.id) if link is not None and link.holds else None
+    if not (mount and mount.published) and not may_mount(view, volume, alloc.node_id):
+        return doubt_sentence(view, volume)
+    if link is None or mount is None:
         admitted = admit(view, volume, alloc)
         return admitted if isinstance(admitted, str) else f'volume "{volume_id}" is not attached yet'
     if mount.published:
@@ -38,6 +42,8 @@ def _csi_wait(view: View, alloc: Alloc, volume_id: str) -> str:
 
 
 def attachment_waits(view: View, link: Attachment) -> str:
+    if is_unheard(view, view.get(CSI_VOLUMES, link.volume_key), link.node_id):
+        return "the node, to say whether it still has the volume as the restored snapshot says; or a purge of the node"
     if link.state is State.NEEDS_FENCE:
         return fence_sentence(view, link)
     if link.state is State.FENCED:

@@ -18,7 +18,7 @@ from steppe.csi.protocol import Code, PluginError
 from steppe.errors import SteppeError
 from steppe.model.record import Record, replace
 from steppe.model.volume import VolumeKey
-from steppe.rpc.volumes import REPORT_VOLUMES, Answer, ControllerCall, NodeAction, NodeCall, NodeVolume
+from steppe.rpc.volumes import REPORT_VOLUMES, Answer, ControllerCall, HeldVolume, NodeAction, NodeCall, NodeVolume
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +129,16 @@ class CsiMounts:
     def _is_lost(self, staged: Staged, alloc_id: str) -> bool:
         gone = staged.targets[alloc_id].mounted and not self._files.is_mounted(self._target(staged, alloc_id))
         return gone or staged.boot_id != self._files.boot_id()
+
+    async def list_all(self, _: None) -> tuple[HeldVolume, ...]:
+        """For a leader that has restored a snapshot, and takes over even what it had no record of before."""
+        self._disowned.clear()
+        self._called.update((staged.namespace, staged.volume_id) for staged in self._staged.values())
+        return tuple(map(self._as_held, self._staged.values()))
+
+    def _as_held(self, staged: Staged) -> HeldVolume:
+        mounted = {key: target.ready and not self._is_lost(staged, key) for key, target in staged.targets.items()}
+        return HeldVolume(staged.namespace, staged.volume_id, staged.plugin_id, staged.external_id, mounted)
 
     async def call_controller(self, order: ControllerCall) -> Answer:
         call = protocol.CALLS.get(order.name)

@@ -15,7 +15,7 @@ from steppe.errors import Invalid
 from steppe.model.alloc import VolumeBinding, VolumeKind
 from steppe.model.job.volumes import VolumeMount
 from steppe.model.volume import READER_MODES
-from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, DELETE_HOST_VOLUME, MAKE_HOST_VOLUME
+from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, DELETE_HOST_VOLUME, LIST_VOLUMES, MAKE_HOST_VOLUME
 
 QUIET_WAIT_S = 1  # A volume that comes sooner draws no event.
 
@@ -27,6 +27,7 @@ class Volumes(Extension):
         self.csi = CsiMounts(client, self.plugins, NodeFiles())
         client.link.handle(CALL_CONTROLLER, self.csi.call_controller)
         client.link.handle(CALL_NODE, self.csi.call_node)
+        client.link.handle(LIST_VOLUMES, self.csi.list_all)
         client.link.handle(MAKE_HOST_VOLUME, self._host.make)
         client.link.handle(DELETE_HOST_VOLUME, self._host.delete)
 

@@ -32,6 +32,7 @@ from steppe.state.tables import (
     VERSIONS_BY_JOB,
 )
 from steppe.state.transaction import Txn
+from steppe.state.volume_doubt import is_awaited
 from steppe.state.volumes import (
     ATTACHMENTS_BY_NODE,
     CLAIMS_BY_JOB,
@@ -132,7 +133,9 @@ def _collect_node(tx: Txn, node_id: str, config: ServerConfig, is_old: IsOld) ->
     if node is None or node.status is not NodeStatus.DOWN:
         return
     # Only an operator may say that a node with data on it is gone.
-    holds_data = tx.count(HOST_VOLUMES_BY_NODE, node_id) or tx.count(ATTACHMENTS_BY_NODE, node_id)
+    holds_data = (
+        tx.count(HOST_VOLUMES_BY_NODE, node_id) or tx.count(ATTACHMENTS_BY_NODE, node_id) or is_awaited(tx, node)
+    )
     idle = all(alloc.ended for alloc in tx.find(ALLOCS_BY_NODE, node_id))
     if idle and not holds_data and is_old(node.status_updated_ns, config.node_gc_threshold_ns):
         tx.delete(NODES, node_id)

@@ -9,7 +9,7 @@ from steppe.csi import wire_pb2 as wire
 from steppe.errors import Conflict, Invalid, NotFound, SteppeError, Unavailable
 from steppe.model.alloc import VolumeKind
 from steppe.model.record import replace
-from steppe.model.volume import Access, CsiVolume, Secrets, VolumeKey, VolumeState
+from steppe.model.volume import UNLIMITED_MODES, CsiVolume, Secrets, VolumeKey, VolumeState
 from steppe.server.keyring.holders import need_keys
 from steppe.server.volumes.checks import check_csi_volume, check_name
 from steppe.server.volumes.csi_calls import capabilities_of, change_volume, is_refusal
@@ -18,6 +18,7 @@ from steppe.server.volumes.sealing import opened, sealed
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NAMESPACES
 from steppe.state.transaction import Txn
+from steppe.state.volume_doubt import doubt_sentence, is_unheard
 from steppe.state.volume_rules import csi_users, is_silent, twins_of
 from steppe.state.volume_steps import Action, Step, held_sentence, last_failure
 from steppe.state.volumes import (
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from steppe.server.volumes.service import Volumes
 
 DETACH_WAIT_S = 20
-_UNLIMITED_MODES = (Access.MULTI_NODE_READER, Access.MULTI_NODE_MULTI_WRITER)
 _FIXED = (
     "name",
     "plugin_id",
@@ -202,7 +202,7 @@ def _add(tx: Txn, spec: CsiVolume) -> None:
 def _check_twins(view: View, volume: CsiVolume) -> None:
     """Two records of one disk would each allow a writer, so neither may promise that there is only one."""
     for twin in twins_of(view, volume):
-        limited = any(each.access_mode not in _UNLIMITED_MODES for each in (*volume.capabilities, *twin.capabilities))
+        limited = any(each.access_mode not in UNLIMITED_MODES for each in (*volume.capabilities, *twin.capabilities))
         if limited or twin.state is VolumeState.DELETING:
             raise Conflict(f'external ID "{volume.external_id}" is already registered, as another volume')
 
@@ -212,7 +212,9 @@ def _begin_creating(tx: Txn, spec: CsiVolume) -> None:
     if (old := tx.get(CSI_VOLUMES, spec.key)) is not None:
         if old.state is not VolumeState.PENDING or (old.plugin_id, old.name) != (spec.plugin_id, spec.name):
             raise Conflict(f'volume "{spec.id}" is being created with another name or plugin; delete it first')
-        _replace_spec(tx, replace(spec, maker=old.maker, create_time_ns=old.create_time_ns))
+        _replace_spec(
+            tx, replace(spec, maker=old.maker, restored_ns=old.restored_ns, create_time_ns=old.create_time_ns)
+        )
     elif tx.count(CSI_VOLUMES_BY_NAME, (spec.plugin_id, spec.name)):
         raise Conflict(f'another volume of plugin "{spec.plugin_id}" is named "{spec.name}", and would share its data')
     else:
@@ -270,6 +272,8 @@ def _replace_spec(tx: Txn, volume: CsiVolume) -> None:
 def _check_unused(view: View, volume: CsiVolume, force: bool = False) -> None:
     if users := csi_users(view, volume.key):
         raise Conflict(f"volume in use: {volume.id}: stop {users[0].name} (allocation {users[0].id[:8]}) first")
+    if volume.restored_ns and not force:
+        raise Conflict(doubt_sentence(view, volume))
     for link in view.find(ATTACHMENTS_BY_VOLUME, volume.key):
         if link.holds and not force:
             raise Conflict(f"volume in use: {volume.id}: {held_sentence(view, link)}")
@@ -290,7 +294,8 @@ def _deregister(tx: Txn, key: VolumeKey, force: bool) -> None:
 
 
 def _release(tx: Txn, key: VolumeKey, node_id: str) -> None:
-    find_csi_volume(tx, key)
+    if is_unheard(tx, volume := find_csi_volume(tx, key), node_id):
+        raise Conflict(doubt_sentence(tx, volume))
     if (link := tx.get(ATTACHMENTS, (*key, node_id))) is None:
         return
     silent = is_silent(tx, node_id)

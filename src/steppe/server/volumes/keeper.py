@@ -16,6 +16,7 @@ from steppe.model.record import SECOND_NS
 from steppe.model.volume import VolumeState
 from steppe.server.sources import Pacer
 from steppe.server.volumes import outcomes
+from steppe.server.volumes.roll_call import call_roll
 from steppe.state import volume_steps as steps
 from steppe.state.snapshot import Snapshot, View
 from steppe.state.tables import ALLOCS, NODES
@@ -30,6 +31,7 @@ from steppe.state.volumes import (
     CSI_VOLUMES,
     HOST_VOLUMES,
     HOST_VOLUMES_BY_NODE,
+    ROLL_CALL,
 )
 
 if TYPE_CHECKING:
@@ -74,6 +76,7 @@ class Keeper:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._sweep_forever())
                     tasks.create_task(self._watch_connections())
+                    tasks.create_task(call_roll(self._server))
                     await self._dispatch(tasks)
         finally:
             for timer in self._timers.values():
@@ -111,6 +114,8 @@ class Keeper:
                 self._wake(*((VolumeKind.CSI, *twin.key) for twin in twins_of(view, volume)))
             if link is None:  # The node may have been at its limit.
                 self._wake(*(key for key in _keys_on(view, node_id) if key in self._unserved))
+        for node_id, _, _ in commit.of(ROLL_CALL):
+            self._wake(*_keys_on(view, node_id))
         for node_id, old, new in commit.of(NODES):
             self._notice_node(view, node_id, old, new)
 

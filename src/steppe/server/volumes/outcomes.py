@@ -12,8 +12,9 @@ from steppe.server.evals import wake_jobs
 from steppe.state.allocs import save_allocs, stop_alloc
 from steppe.state.tables import ALLOCS
 from steppe.state.transaction import Txn
+from steppe.state.volume_doubt import is_unheard
 from steppe.state.volume_steps import Action, Step, next_change, restage
-from steppe.state.volumes import ATTACHMENTS
+from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES
 
 DOUBT_NS: Final = 30 * SECOND_NS
 
@@ -96,8 +97,12 @@ def _with_mount(link: Attachment, alloc_id: str, **changes: object) -> Attachmen
 
 def doubt_attaches(tx: Txn) -> None:
     """The last leader may have had a call in flight for any of these."""
-    attaching = [link for link in tx.ordered(ATTACHMENTS) if link.state is State.ATTACHING or link.attach_again]
+    attaching = [link for link in tx.ordered(ATTACHMENTS) if _may_be_attaching(link)]
     tx.put_all(ATTACHMENTS, [replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) for link in attaching])
+
+
+def _may_be_attaching(link: Attachment) -> bool:
+    return link.state is State.ATTACHING or (link.attach_again and not all(mount.published for mount in link.mounts))
 
 
 def forgive(link: Attachment) -> Attachment:
@@ -112,6 +117,8 @@ def take_report(tx: Txn, node_id: str, found: Iterable[NodeVolume]) -> tuple[Vol
     """
     unknown = []
     for each in found:
+        if is_unheard(tx, tx.get(CSI_VOLUMES, (each.namespace, each.volume_id)), node_id):
+            continue  # Undone now, it would stay attached with no record.
         link = tx.get(ATTACHMENTS, (each.namespace, each.volume_id, node_id))
         if link is None:
             unknown.append((each.namespace, each.volume_id))

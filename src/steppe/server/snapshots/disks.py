@@ -1,0 +1,114 @@
+"""A restore moves no disk, so what the cluster knows of disks outlasts it."""
+
+from typing import Any, TypeVar
+
+from steppe.model.alloc import VolumeKind
+from steppe.model.keys import KeyState
+from steppe.model.node import Node
+from steppe.model.record import replace
+from steppe.model.volume import CsiVolume, HostVolume, StickyClaim, VolumeState
+from steppe.server.keyring.holders import keys_in_use
+from steppe.state.difference import transaction_at
+from steppe.state.schema import Table
+from steppe.state.snapshot import Snapshot, View
+from steppe.state.tables import JOBS, NAMESPACES, NODE_POOLS, NODES
+from steppe.state.transaction import Txn
+from steppe.state.variables import KEYS
+from steppe.state.volume_rules import sibling_on
+from steppe.state.volumes import (
+    ATTACHMENTS,
+    ATTACHMENTS_BY_NODE,
+    ATTACHMENTS_BY_VOLUME,
+    CLAIMS,
+    CSI_VOLUMES,
+    HOST_VOLUMES,
+    HOST_VOLUMES_BY_NODE,
+    ROLL_CALL,
+)
+
+Volume = TypeVar("Volume", CsiVolume, HostVolume)
+
+
+def with_disks_of(present: Snapshot, saved: Snapshot, now_ns: int) -> Snapshot:
+    """The saved state, with the present attachments, the volumes and claims that it lacks, and what those need."""
+    tx = transaction_at(saved, saved.index + 1)
+    known = {volume.key for volume in present.rows(CSI_VOLUMES) if not volume.restored_ns}
+    ended = [link.key for link in saved.rows(ATTACHMENTS) if link.volume_key in known]
+    tx.replay(ATTACHMENTS, [], ended)
+    tx.replay(ATTACHMENTS, list(present.rows(ATTACHMENTS)), [])
+    _keep_csi_volumes(tx, present)
+    _keep_host_volumes(tx, present)
+    _keep_claims(tx, present)
+    volumes = [replace(each, restored_ns=0 if each.key in known else now_ns) for each in tx.rows(CSI_VOLUMES)]
+    tx.replay(CSI_VOLUMES, volumes, [])
+    tx.replay(ROLL_CALL, [], [answer.node_id for answer in saved.rows(ROLL_CALL)])
+    in_doubt = any(volume.restored_ns for volume in volumes)  # Then any node may have one.
+    for node in present.rows(NODES):
+        if in_doubt or present.count(ATTACHMENTS_BY_NODE, node.id) or present.count(HOST_VOLUMES_BY_NODE, node.id):
+            _keep_node(tx, present, node)
+    lacking = (present.get(KEYS, key_id) for key_id in sorted(keys_in_use(tx)) if tx.get(KEYS, key_id) is None)
+    tx.replay(KEYS, [replace(key, state=KeyState.INACTIVE, retire_time_ns=now_ns) for key in lacking if key], [])
+    return tx.finish()[0]
+
+
+def _keep_csi_volumes(tx: Txn, present: View) -> None:
+    for volume in present.rows(CSI_VOLUMES):
+        saved = tx.get(CSI_VOLUMES, volume.key)
+        attached = any(link.holds for link in present.find(ATTACHMENTS_BY_VOLUME, volume.key))
+        # One that has outlived its deletion, or was made again, must not be deleted now.
+        if saved is None or saved.state is VolumeState.DELETING or (attached and _disk(saved) != _disk(volume)):
+            _keep_volume(tx, present, CSI_VOLUMES, volume)
+
+
+def _disk(volume: CsiVolume) -> tuple[str, str]:
+    return volume.plugin_id, volume.external_id
+
+
+def _keep_host_volumes(tx: Txn, present: View) -> None:
+    for volume in present.rows(HOST_VOLUMES):
+        saved = tx.get(HOST_VOLUMES, volume.id)
+        namesakes = tx.find(HOST_VOLUMES_BY_NODE, volume.node_id)
+        is_new = all((each.namespace, each.name) != (volume.namespace, volume.name) for each in namesakes)
+        if is_new or (saved is not None and saved.state is VolumeState.DELETING):
+            _keep_volume(tx, present, HOST_VOLUMES, volume)
+
+
+def _keep_volume(tx: Txn, present: View, table: Table[Any, Volume], volume: Volume) -> None:
+    if volume.maker and tx.get(JOBS, (volume.namespace, volume.maker.job_id)) is None:
+        volume = replace(volume, maker=replace(volume.maker, job_id=""))  # As after a purge.
+    tx.replay(table, [volume], [])
+    _keep_namespace(tx, present, volume.namespace)
+
+
+def _keep_namespace(tx: Txn, present: View, name: str) -> None:
+    if tx.get(NAMESPACES, name) is None and (namespace := present.get(NAMESPACES, name)) is not None:
+        tx.replay(NAMESPACES, [namespace], [])
+
+
+def _keep_claims(tx: Txn, present: View) -> None:
+    """Unless the snapshot has another volume for the replica, or another replica for the volume."""
+    placed = {_replica(claim) for claim in tx.rows(CLAIMS)}
+    for claim in present.rows(CLAIMS):
+        if _replica(claim) in placed or tx.get(CLAIMS, claim.key) is not None:
+            continue
+        kind, volume_id = (VolumeKind.STATIC, claim.volume_name) if claim.static else (VolumeKind.HOST, claim.volume_id)
+        slot = claim.namespace, claim.job_id, claim.group, claim.index, ""
+        exists = claim.static or tx.get(HOST_VOLUMES, claim.volume_id) is not None
+        if exists and sibling_on(tx, slot, claim.node_id, kind, volume_id) is None:
+            tx.replay(CLAIMS, [claim], [])
+            _keep_namespace(tx, present, claim.namespace)
+
+
+def _replica(claim: StickyClaim) -> tuple[str, str, str, int, str]:
+    return claim.namespace, claim.job_id, claim.group, claim.index, claim.volume_name
+
+
+def _keep_node(tx: Txn, present: View, node: Node) -> None:
+    """A node that passed for gone, or for long silent, would be fenced while it writes."""
+    if (saved := tx.get(NODES, node.id)) is None:
+        tx.replay(NODES, [node], [])
+        if tx.get(NODE_POOLS, node.node_pool) is None:
+            tx.replay(NODE_POOLS, [present.need(NODE_POOLS, node.node_pool)], [])
+    elif saved.silent:
+        status = saved.status if node.silent else node.status
+        tx.replay(NODES, [replace(saved, status=status, status_updated_ns=node.status_updated_ns)], [])
