@@ -134,6 +134,7 @@ class StorageNode(SimNode):
         self.boots += 1
         self._reporting.cancel()
         self.paths_in_use.clear()
+        self.cluster.users = [user for user in self.cluster.users if user[1] is not self]
         for disk in self.cluster.backend.disks.values():
             disk.staged = {each for each in disk.staged if each[0] != self.external_id}
             disk.published = {each for each in disk.published if each[0] != self.external_id}

@@ -211,32 +211,65 @@ def test_a_volume_in_doubt_is_not_deleted_and_one_for_many_writers_does_not_wait
         sim.do(sim.volumes.csi.delete(("default", "v"), Secrets()))
 
 
-@pytest.mark.parametrize("seed", range(16))
+def test_a_mount_that_an_empty_server_disowned_is_finished_after_the_restore(sim):
+    sim.backend.faults["NodePublishVolume"] = Fault(Code.INTERNAL)
+    file = run_and_save(sim)
+    lose_all_state(sim)
+    sim.wait(60)
+    sim.backend.faults.clear()
+    go_back(sim, file)
+    sim.wait(120)
+    assert sim.places("db") and len(sim.allocs("db")) == 1 and not sim.leftovers()
+
+
+def pause(sim):
+    sim.wait(sim.rng.choice([0.05, 0.15, 0.3, 2.1, 2.2, 2.3, 2.4, 5, 40, 90]))  # Many end within a hand-over.
+
+
+def run_two(sim, version, group=""):
+    sim.run(job("db", 2, group=csi("v", per_alloc=True, create={}) + group, version=version, exit_s=2))
+
+
+def stir(sim, step):
+    name = sim.rng.choice(sorted(sim.nodes))
+    match sim.rng.randrange(7):
+        case 0 | 1 | 2:
+            run_two(sim, f"v{step}", on_node(name))
+        case 3:
+            sim.cut(name, not sim.nodes[name].link.cut)
+        case 4:
+            sim.nodes[name].power_off() if sim.nodes[name].on else sim.nodes[name].power_on()
+        case 5:
+            sim.crash_server()
+        case 6 if sim.live("db"):
+            sim.write(replace_alloc, sim.live("db")[0].id)
+    pause(sim)
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_a_snapshot_of_any_moment_is_safe_to_restore_at_any_other(seed):
     with StorageCluster(seed, attaches=seed % 4 > 0) as sim:
         sim.add_nodes("n1", "n2", "n3")
-        for index in range(2):
-            sim.csi_volume(f"v[{index}]")
-        files, pauses = [], [0.05, 0.15, 0.3, 2.1, 2.2, 2.3, 2.4, 5, 40]
+        run_two(sim, "first")
+        sim.wait(15)
+        sim.set_faults(sim.rng.choice([0, 0.2]))
+        files = []
         for step in range(6):
-            sim.run(
-                job(
-                    "db",
-                    2,
-                    group=csi("v", per_alloc=True) + on_node(f"n{sim.rng.randint(1, 3)}"),
-                    version=f"v{step}",
-                    exit_s=2,
-                )
-            )
-            sim.wait(sim.rng.choice(pauses))
+            stir(sim, step)
             files.append(save(sim))
-            sim.wait(sim.rng.choice(pauses))
-        sim.wait(60)
+            pause(sim)
         if seed % 3:
             lose_all_state(sim)
-            sim.wait(sim.rng.choice(pauses))
+            pause(sim)
         go_back(sim, sim.rng.choice(files))
-        sim.wait(400)
+        for step in range(6, 9):
+            stir(sim, step)
+        sim.set_faults(0)
+        for name, node in sim.nodes.items():
+            node.power_on()
+            sim.cut(name, False)
+        run_two(sim, "last")
+        sim.wait(500)
         assert len(sim.places("db")) == 2 and not sim.leftovers()
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from steppe.errors import Conflict
-from steppe.model.volume import Capability, CsiVolume
+from steppe.csi.protocol import Code
+from steppe.errors import Conflict, Unavailable
+from steppe.model.volume import Capability, CsiVolume, Secrets
 from steppe.server.nodes import set_eligibility
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
@@ -136,3 +137,16 @@ def test_a_twin_spares_no_single_writer_its_fence(sim):
     sim.cut("n1")
     sim.wait(NOTICED_S + 15)
     assert sim.places("w") == {0: "n2"} and sim.attached("w") == ["n2"]
+
+
+def test_deleting_a_volume_that_was_never_finished_spares_the_disk_of_another(sim):
+    disk = sim.csi_volume("old").external_id
+    sim.do(sim.volumes.csi.deregister(("default", "old"), force=False))
+    register(sim, "a", disk, ONE)
+    sim.backend.faults["CreateVolume"] = Fault(Code.UNAVAILABLE)
+    with pytest.raises(Unavailable):
+        sim.csi_volume("old")
+    sim.wait(60)  # So that the next try is far off.
+    sim.backend.faults.clear()
+    sim.do(sim.volumes.csi.delete(("default", "old"), Secrets()))
+    assert disk in sim.backend.disks and sim.volume("old") is None

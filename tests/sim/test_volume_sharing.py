@@ -217,3 +217,17 @@ def test_a_host_volume_takes_no_constraint_that_its_node_fails(sim):
     elsewhere = Constraint(l_target="${node.unique.name}", r_target="n2", operand="=")
     with pytest.raises(Invalid, match="cannot move"):
         sim.do(sim.volumes.host.create(replace(volume, constraints=(elsewhere,))))
+
+
+def test_a_plugin_with_a_volume_of_its_own_is_still_drained_last(sim):
+    sim.host_volume("state", "n1")
+    sim.csi_volume("v")
+    sim.run(job("plugin", kind="system", group=host("state"), task=block("csi_plugin", id=PLUGIN, type="node")))
+    sim.run(job("db", group=csi("v") + on_node("n1")))
+    sim.wait(20)
+    sim.backend.faults["NodeUnstageVolume"] = Fault(takes_s=15)
+    sim.drain("n1")
+    sim.wait(10)
+    assert sim.links() and sim.places("plugin")
+    sim.wait(20)
+    assert not sim.links() and not sim.node("n1").drain

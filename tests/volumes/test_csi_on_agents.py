@@ -146,3 +146,25 @@ def test_a_plugin_in_a_container_mounts_for_a_task_outside_it(monkeypatch):
             blocks = until("the task's word", lambda: cluster.logs(cluster.running("user")[0]["ID"]))
             assert int(blocks) * 4096 <= 16 * rig.MIB
             retire(cluster, "user", "v")
+
+
+def test_an_empty_server_learns_after_a_restore_which_allocation_has_a_volume(tmp_path):
+    rig.need_loop_devices()
+    with Cluster(server='min_heartbeat_ttl = "1s"\nheartbeat_grace = "2m"') as cluster:
+        cluster.add_client("a")
+        cluster.run(rig.plugin_job(cluster.home / "pool"))
+        rig.await_plugin(cluster.api, 1)
+        rig.create(cluster.api, "v")
+        cluster.cli("operator", "snapshot", "save", tmp_path / "backup")
+        cluster.run(rig.user_job("later", "v", "echo kept > data/note; " + SIGN))
+        visitors(cluster, "later")
+        cluster.server.stop()
+        key = cluster.server.data_dir / "keys" / "root.key"
+        cluster.server.configure(f'server {{\n data_dir = "{tmp_path}/new"\n root_key_file = "{key}"\n}}')
+        cluster.server.start()
+        cluster.cli("operator", "snapshot", "restore", tmp_path / "backup")
+        cluster.run(rig.user_job("next", "v", "cat data/note; exec sleep 600"))
+        until("a reason", lambda: "may have moved" in str(cluster.get("job/next/why")))
+        until("the next writer", lambda: cluster.allocs("next")[0]["ClientStatus"] == "running", 90)
+        assert until("its word", lambda: cluster.logs(cluster.running("next")[0]["ID"])) == "kept\n"
+        retire(cluster, "next", "v")

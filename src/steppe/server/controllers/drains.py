@@ -11,7 +11,7 @@ from steppe.model.record import replace
 from steppe.server.controllers.loop import Controller
 from steppe.server.evals import wake_jobs
 from steppe.server.nodes import end_drain
-from steppe.server.volumes.hooks import holds_volumes
+from steppe.server.volumes.hooks import is_releasing
 from steppe.state.allocs import save_allocs
 from steppe.state.queries import group_of, job_of
 from steppe.state.snapshot import View
@@ -41,7 +41,7 @@ def _tend(tx: Txn, node_id: str) -> int | None:
         _migrate(tx, ordinary if forced else _due_to_move(tx, ordinary))
     elif workloads:
         _migrate(tx, workloads)
-    elif holds_volumes(tx, node_id) and not node.silent and not any(alloc.volumes for alloc in present):
+    elif not node.silent and is_releasing(tx, node_id, {alloc.id for alloc in present}):
         pass  # The plugins are needed until the last volume is unmounted and detached.
     elif to_go:
         _migrate(tx, to_go)

@@ -15,6 +15,7 @@ from steppe.server.store import Store
 from steppe.server.volumes import outcomes, sealing
 from steppe.server.volumes.remote import Controller, Locks, Remote
 from steppe.state.transaction import Txn
+from steppe.state.volume_rules import twins_of
 from steppe.state.volume_steps import Action, Step
 from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CSI_VOLUMES
 
@@ -125,10 +126,12 @@ class CsiCalls:
         await self._store.write(_record_created, volume.key, made)
 
     async def _delete(self, volume: CsiVolume) -> None:
-        controller = self.controller_for(volume)
-        controller.need("CREATE_DELETE_VOLUME", "deleting volumes")
-        request = wire.Delete(id=volume.external_id, secrets=volume.secrets.values)
-        await self._remote.call(controller, protocol.DELETE, request)
+        # A create that was repeated to learn the external ID may have answered with another volume's disk.
+        if not twins_of(self._store.snapshot, volume):
+            controller = self.controller_for(volume)
+            controller.need("CREATE_DELETE_VOLUME", "deleting volumes")
+            request = wire.Delete(id=volume.external_id, secrets=volume.secrets.values)
+            await self._remote.call(controller, protocol.DELETE, request)
         await self._store.write(lambda tx: tx.delete(CSI_VOLUMES, volume.key))
 
     def check_expansion(self, volume: CsiVolume) -> Controller:

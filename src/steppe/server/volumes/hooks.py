@@ -316,6 +316,7 @@ def node_purged(tx: Txn, node: Node) -> None:
     tx.put_all(ATTACHMENTS, [replace(link, released_by_operator=True, failure=None) for link in links])
 
 
-def holds_volumes(view: View, node_id: str) -> bool:
-    """Whether the node's plugins are still needed to let go of a CSI volume."""
-    return any(link.holds for link in view.find(ATTACHMENTS_BY_NODE, node_id))
+def is_releasing(view: View, node_id: str, present: Container[str]) -> bool:
+    """Whether the node's plugins are needed to let go of a CSI volume that none of these allocations has."""
+    links = view.find(ATTACHMENTS_BY_NODE, node_id)
+    return any(link.holds and not any(mount.alloc_id in present for mount in link.mounts) for link in links)
