@@ -154,17 +154,23 @@ def test_an_agent_that_restarts_without_vault_uses_no_unread_secret(cluster, vau
     cluster.stop_job("unread")
 
 
-def test_a_task_does_not_start_with_a_token_that_lapsed_in_a_power_cut(cluster, vault):
+def test_a_task_does_not_start_again_with_a_dead_token(cluster, vault):
     script = "echo $VAULT_TOKEN >> $NOMAD_TASK_DIR/out; exec sleep 600"
-    blocks = f'vault {{\n {NOOP}\n}}\n restart {{\n delay = "0s"\n}}'
-    file = folder(cluster, started(cluster, "cut", job_text("cut", script, task=blocks))) / "local/out"
-    (old,) = until("its first run", lambda: file.read_text().split())
-    cluster.server.power_off()
-    vault.call("POST", "auth/token/revoke", {"token": old})
-    cluster.server.start()
-    (new,) = until("its second run", lambda: file.read_text().split()[1:])
-    assert look_up(vault, new)
-    cluster.stop_job("cut")
+    alloc = started(cluster, "dead", job_text("dead", script, task="vault {}"))
+
+    def token_of_run(number):
+        file = folder(cluster, alloc) / "local/out"
+        until("it to run", lambda: [state(cluster, alloc)[key] for key in ("Restarts", "State")] == [number, "running"])
+        return until("its token", lambda: file.read_text().split()[number:])[0]
+
+    first = token_of_run(0)
+    cluster.put(f"client/allocation/{alloc['ID']}/restart", {})
+    assert token_of_run(1) == first
+    vault.call("POST", "auth/token/revoke", {"token": first})
+    cluster.put(f"client/allocation/{alloc['ID']}/restart", {})
+    assert look_up(vault, token_of_run(2))
+    cluster.stop_job("dead")
+    assert state(cluster, alloc)["Restarts"] == 2
 
 
 def test_a_token_outlasts_the_agent(cluster, vault):

@@ -17,6 +17,7 @@ from steppe.errors import Invalid, PermissionDenied, SteppeError, Unavailable
 from steppe.model.job.identity import Vault
 from steppe.model.record import Record
 from steppe.model.workload import VAULT_IDENTITY
+from steppe.waiting import first_of
 
 TOKENS = "vault tokens"
 BRIEF_TIMEOUT_S = 3.0
@@ -58,6 +59,7 @@ class _VaultHook(ReactingHook):
         self._block, self._client, self._stores = block, task.owner.client, stores_of(task)
         self._token = extension.tokens.pop(self.key, None)
         self._restored = self._token is not None
+        self._replacing = asyncio.Lock()
         self._session: VaultSession | None = None
         if self._stores.vault is not None:
             self._session = VaultSession(self._stores.vault, block.namespace or self._client.config.vault.namespace)
@@ -66,26 +68,38 @@ class _VaultHook(ReactingHook):
         if (session := self._session) is None:
             raise Invalid(NO_VAULT)
         self._stores.vault_sessions[self.key] = session
-        if not session.token:
-            self._install(session, self._token or await self._log_in(session, patient=False))
-        if self._restored and self.task.handle is None and await _is_refused(session):  # As after a long power cut.
-            self._install(session, await self._log_in(session, patient=False))
-            self._restored = False
+        if (token := self._token) is not None and not session.token:
+            self._install(session, token)
+        # A start gets no token that was revoked, or that lapsed while the node was off.
+        if token is None or (self.task.handle is None and await _is_refused(session)):
+            await self._replace(session, token, patient=False)
 
     async def maintain(self) -> None:
         if (session := self._session) is None or self._block.allow_token_expiration:
             return
         while (token := self._token) is not None and token.lease_s:
-            if token.renewable:
-                await session.keep_renewed("auth/token/renew-self", {}, token.lease_s, at_once=self._restored)
-            elif not self._restored:
-                await asyncio.sleep(token.lease_s * 0.85)
-            self._restored = False
+            await first_of(self._outlast(session, token), session.await_other_token(session.token))
             try:
-                self._install(session, await self._log_in(session, patient=True))
+                if not await self._replace(session, token, patient=True):
+                    continue
             except (SteppeError, OSError) as error:
                 self.task.event("Task hook failed", f"Vault: the new token was not written: {error}")
             self.owe(Reaction(self._block.change_mode, "Vault: new Vault token acquired", self._block.change_signal))
+
+    async def _outlast(self, session: VaultSession, token: Token) -> None:
+        if token.renewable:
+            await session.keep_renewed("auth/token/renew-self", {}, token.lease_s, at_once=self._restored)
+        elif not self._restored:
+            await asyncio.sleep(token.lease_s * 0.85)
+
+    async def _replace(self, session: VaultSession, old: Token | None, *, patient: bool) -> bool:
+        """False if it has been replaced already."""
+        async with self._replacing:
+            if self._token is not old:
+                return False
+            token, self._restored = await self._log_in(session, patient=patient), False
+            self._install(session, token)
+            return True
 
     async def teardown(self) -> None:
         await super().teardown()

@@ -59,9 +59,9 @@ class VaultSession:
             if secret is None:
                 await asyncio.sleep(ABSENT_RETRY_S)
             else:
-                await first_of(self._outlast(secret), self._token_is_not(token))
+                await first_of(self._outlast(secret), self.await_other_token(token))
 
-    async def _token_is_not(self, token: str) -> None:
+    async def await_other_token(self, token: str) -> None:
         await self.replaced.until(lambda: self.token != token)
 
     async def _real_path(self, path: str, section: str) -> str:
