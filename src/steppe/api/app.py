@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from steppe.api.absent import no_such_route
 from steppe.api.audit import AuditLog
 from steppe.api.authorisers import AskTheServer
 from steppe.api.bodies import MAX_BODY_BYTES, decode_body
@@ -169,7 +170,7 @@ async def _no_route(request: web.Request) -> web.StreamResponse:
         for route in resource
     }
     if not others:
-        return error_reply(NotFound(f"no such route: {request.path[:200]}"))
+        return error_reply(NotFound(no_such_route(request.path)))
     allowed = ", ".join(sorted(others))
     return web.Response(status=405, text=f"Invalid method: this route takes {allowed}", headers={"Allow": allowed})
 
