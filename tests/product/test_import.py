@@ -4,12 +4,14 @@ import contextlib
 import functools
 import http.server
 import json
+import ssl
 import threading
 import urllib.error
 import urllib.request
 
 import pytest
 
+from tests.cli.harness import steppe
 from tests.support import nomad
 from tests.support.cluster import Cluster, end_processes_under, job_text, unmount_under, until
 from tests.volumes import rig
@@ -28,7 +30,7 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def watched(address, canned=None):
+def watched(address, canned=None, tls=None):
     """A proxy that notes each request's method and token. `canned` holds answers of its own, by path."""
     seen = []
 
@@ -57,9 +59,11 @@ def watched(address, canned=None):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", seen
         finally:
             server.shutdown()
 
@@ -183,6 +187,59 @@ def test_a_sticky_job_stays_behind_until_each_replica_can_have_its_own_data():
         assert [alloc["NodeName"] for alloc in allocs] == homes
         assert [until("its log", lambda a=a: new.logs(a["ID"])) for a in allocs] == ["0\n0\n", "1\n1\n"]
         assert new.request("PUT", "volumes/claims", rival | {"Index": 2}).status == 409
+
+
+@pytest.mark.slow
+def test_a_replica_keeps_its_static_volume_or_is_named(tmp_path):
+    def static(folder):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        return f'host_volume "data" {{\n path = "{tmp_path / folder}"\n}}'
+
+    sticky = 'volume "data" {\n type = "host"\n source = "data"\n sticky = true\n}'
+    with Cluster() as old, Cluster() as new:
+        old.add_client("n1", client=static("full"))
+        old.run(job_text("db", count=2, group=sticky))
+        new.add_client("spare", client=static("empty"))
+        n1 = new.add_client("n1", client=static("wrong"))
+        found = run_import(new, old.server.address, code=2)
+        assert found["sticky claim default/db.g[0] to data on n1"].endswith(f"at {tmp_path}/full")
+        assert "even an empty one" in found["sticky claim default/db.g[1]"]
+        assert new.get("jobs") == []
+
+        n1.configure(f"client {{\n{static('full')}\n}}")
+        n1.restart()
+        until("the new path", lambda: new.get(f"node/{n1.node_id}")["HostVolumes"]["data"]["Path"].endswith("full"))
+        assert run_import(new, old.server.address)["sticky claim default/db.g[0] to data on n1"] == "imported"
+        assert [(claim["Index"], claim["NodeID"]) for claim in new.get("volumes/claims")] == [(0, n1.node_id)]
+        new.cli("job", "start", "-detach", "db")
+        assert [alloc["NodeName"] for alloc in new.running("db", 2)] == ["n1", "spare"]
+
+
+def test_nomad_is_reached_over_mutual_tls(source, idle, tmp_path):
+    for words in ("ca create", "cert create -server", "cert create -cli"):
+        idle.cli("tls", *words.split(), cwd=tmp_path)
+    authority, server, own = (
+        f"{tmp_path}/{name}" for name in ("nomad-agent-ca", "global-server-nomad", "global-cli-nomad")
+    )
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=f"{authority}.pem")
+    context.load_cert_chain(f"{server}.pem", f"{server}-key.pem")
+    context.verify_mode = ssl.CERT_REQUIRED
+    trust = [f"-from-ca-cert={authority}.pem"]
+    proof = [f"-from-client-cert={own}.pem", f"-from-client-key={own}-key.pem"]
+    with watched(source.server.address, tls=context) as (address, _):
+
+        def attempt(*flags):
+            return steppe("import", "nomad", f"-address={idle.server.address}", f"-from={address}", "-dry-run", *flags)
+
+        for flags in (
+            [*trust, "-from-tls-server-name=server.global.nomad"],
+            [f"-from-ca-path={tmp_path}"],
+            ["-from-tls-skip-verify"],
+        ):
+            assert "would import job shop/cart" in attempt(*flags, *proof).out
+        for flags in (trust, proof, [*trust, *proof, "-from-tls-server-name=other"]):
+            assert "Check -from, and its TLS flags" in attempt(*flags).err
+        assert "-from-client-key" in attempt(*trust, proof[0]).err
 
 
 NOMAD_SETTINGS = """name = "n1"

@@ -74,6 +74,8 @@ def _source(call: Call) -> Source:
     given: dict[str, Any] = {
         flag.name.removeprefix("from-").replace("-", "_"): call.flags.text(flag.name) for flag in _SOURCE_OPTIONS
     }
+    if bool(given["client_cert"]) != bool(given["client_key"]):
+        raise UsageError("-from-client-cert and -from-client-key go together")
     given["token"] = given["token"] or os.environ.get("STEPPE_FROM_TOKEN", "")
     return Source(Settings(call.flags.text("from"), tls_skip_verify=call.flags.on("from-tls-skip-verify"), **given))
 

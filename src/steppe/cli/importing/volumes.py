@@ -1,18 +1,26 @@
 """Registrations of volumes. The data stays where it is, and no volume is ever created or replaced."""
 
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from steppe.cli.importing.ends import EVERYWHERE, Outcome, Result, Source, Target, picked
+from steppe.model.volume import static_id
 from steppe.transport import Document, segment
 
 _REDACTED = "[REDACTED]"
+_AMBIGUOUS = "several nodes have that name, and it must say which machine holds the data"
 _HOST_FIELDS = ("Namespace", "Name", "HostPath", "CapacityBytes", "RequestedCapabilities")
 _CSI_FIELDS = (
     *("ID", "Namespace", "Name", "ExternalID", "PluginID", "Parameters", "Context"),
     *("RequestedCapabilities", "MountOptions"),
 )
 Name = tuple[str, str]  # A namespace, and the name by which a job asks for a volume.
+
+
+def _static_paths(node: Document) -> dict[str, str]:
+    volumes = node.get("HostVolumes") or {}
+    return {name: os.path.normpath(volume["Path"]) for name, volume in volumes.items() if not volume.get("ID")}
 
 
 class Volumes:
@@ -23,11 +31,15 @@ class Volumes:
         self.on_nomad: dict[Name, list[Document]] = defaultdict(list)  # Host volumes, each with its NodeName.
         self.arrived: dict[str, str] = {}  # The ID here, by the ID on Nomad. In a dry run it may be empty.
         self.here: dict[Name, list[Document]] = defaultdict(list)
+        self.static: dict[str, list[Document]] = defaultdict(list)  # From Nomad's agent files, by name.
+        self.obstacles: dict[str, str] = {}  # Why a static volume is not here, by its ID.
         self.csi_here: set[Name] = set()
         self.csi_strangers: set[Name] = set()  # The ID is taken here, by another disk.
 
     def import_host(self) -> Iterator[Outcome]:
-        node_names = {node["ID"]: node["Name"] for node in self._source.rows("/v1/nodes")}
+        nodes = self._source.rows("/v1/nodes")
+        node_names = {node["ID"]: node["Name"] for node in nodes}
+        self._match_static(nodes)
         for stub in self._target.api.get("/v1/volumes", EVERYWHERE | {"type": "host"}):
             self.here[stub["Namespace"], stub["Name"]].append(stub)
         for stub in self._source.rows("/v1/volumes", EVERYWHERE | {"type": "host"}):
@@ -36,6 +48,26 @@ class Volumes:
                 self.on_nomad[volume["Namespace"], volume["Name"]].append(volume)
                 yield self._bring_host(volume, is_name_shared=[*node_names.values()].count(volume["NodeName"]) > 1)
 
+    def _match_static(self, nodes: list[Document]) -> None:
+        """These come over in agent files. One has arrived when the node of the same name has it at the same path."""
+        name_counts, namesakes = Counter(node["Name"] for node in nodes), defaultdict(list)
+        for node in self._target.nodes:
+            namesakes[node["Name"]].append(node)
+        for node in nodes:
+            for name, path in _static_paths(node).items():
+                volume_id, here = static_id(node["ID"], name), namesakes[node["Name"]]
+                self.static[name].append(
+                    {"ID": volume_id, "Name": name, "NodeID": node["ID"], "NodeName": node["Name"]}
+                )
+                if name_counts[node["Name"]] > 1 or len(here) > 1:
+                    self.obstacles[volume_id] = _AMBIGUOUS
+                elif here and _static_paths(here[0]).get(name) == path:
+                    self.arrived[volume_id] = static_id(here[0]["ID"], name)
+                else:
+                    self.obstacles[volume_id] = (
+                        f'a ready node {node["Name"]} must have `host_volume "{name}"` at {path}'
+                    )
+
     def _bring_host(self, volume: Document, is_name_shared: bool) -> Outcome:
         api, scope = self._target.api, {"namespace": volume["Namespace"]}
         kind, name = "host volume", f"{volume['Namespace']}/{volume['Name']} on {volume['NodeName']}"
@@ -43,8 +75,7 @@ class Volumes:
         if not volume.get("HostPath"):
             return Outcome(kind, name, Result.WAITING, ("Nomad has not made it yet",))
         if is_name_shared or len(nodes) > 1:
-            cause = "several nodes have that name, and it must say which machine holds the data"
-            return Outcome(kind, name, Result.WAITING, (cause,))
+            return Outcome(kind, name, Result.WAITING, (_AMBIGUOUS,))
         if not nodes:
             cause = f"no ready node here has that name. Start a client on the machine that holds {volume['HostPath']}"
             return Outcome(kind, name, Result.WAITING, (cause,))
