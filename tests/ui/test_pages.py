@@ -7,8 +7,10 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
+from tests.security.guarded import guarded_cluster, new_token
 from tests.support import needs
 from tests.support.cluster import STEPPE, Cluster, job_text, unmount_under, until
+from tests.support.etcd import EtcdCluster, Servers
 
 pytestmark = pytest.mark.slow
 
@@ -85,10 +87,33 @@ def test_a_canary_is_promoted_and_the_next_one_failed(cluster, tab):
     until("the rollout", lambda: cluster.get("job/web/deployment")["Status"] == "successful")
     cluster.run(job_text("web", count=2, group=CANARY, memory=64))
     expect(tab.card("Deployment of version 2")).to_be_visible()
+    for label, status in (("Pause", "paused"), ("Resume", "running")):
+        tab.press(label)
+        expect(tab.card("Deployment of version 2").locator(".badge")).to_have_text(status)
     tab.confirm("Fail")
     assert cluster.get("job/web/deployment")["Status"] == "failed"
     tab.follow("Versions")
     expect(tab.card("Version 1").locator(".diff")).to_contain_text("MemoryMB: 32 → 48")
+
+
+def test_a_job_is_scaled_and_reverted_and_its_allocation_restarted_and_stopped(cluster, tab):
+    cluster.run(job_text("knobs", group='update {\n min_healthy_time = "50ms"\n}'))
+    page = tab.open(cluster.server, "/ui/jobs/knobs")
+    tab.press("Scale")
+    page.get_by_label("Count").fill("2")
+    page.keyboard.press("Enter")
+    expect(tab.card("Groups")).to_contain_text("2 running")
+    cluster.run(job_text("knobs", count=0, group='update {\n min_healthy_time = "2m"\n}'))
+    tab.follow("Versions")
+    expect(tab.card("Version 2")).to_contain_text("MinHealthyTime: 50ms → 2m")
+    tab.card("Version 0").get_by_role("button", name="Revert").click()
+    page.get_by_role("dialog").get_by_role("button", name="Revert").click()
+    (alloc,) = cluster.running("knobs")
+    tab.open(cluster.server, f"/ui/allocations/{alloc['ID']}")
+    tab.confirm("Restart")
+    expect(tab.card("Events")).to_contain_text("Restart Signaled")
+    tab.confirm("Stop")
+    expect(page.get_by_text("Replaced by")).to_be_visible()
 
 
 def test_a_waiting_replica_shows_what_removed_the_nodes(cluster, tab):
@@ -141,6 +166,17 @@ def test_a_variable_is_written_hidden_and_never_overwritten_unseen(cluster, tab)
     tab.press("Save")
     expect(page.get_by_role("alert")).to_contain_text("Someone else")
     assert cluster.get("var/app/db")["Items"] == {"password": "theirs"}
+    page.reload()
+    tab.press("Add an item")
+    page.get_by_label("Key").last.fill("user")
+    page.get_by_label("Value", exact=True).last.fill("me")
+    tab.press("Save")
+    expect(tab.card("Items")).to_contain_text("user")
+    assert cluster.get("var/app/db")["Items"] == {"password": "theirs", "user": "me"}
+    tab.expected_statuses.add(404)
+    tab.confirm("Delete")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Variables")
+    assert cluster.request("GET", "var/app/db").status == 404
 
 
 def test_the_links_that_the_cli_prints_open_their_pages(cluster, tab):
@@ -174,7 +210,7 @@ def test_the_links_that_the_cli_prints_open_their_pages(cluster, tab):
 
 def test_a_node_is_drained_by_keyboard_through_its_own_agent(cluster, tab):
     spare = cluster.add_client("spare", client='node_pool = "spares"\nmeta {\n zone = "north"\n}')
-    cluster.run(job_text("filler", job='node_pool = "spares"', memory=2048))
+    cluster.run(job_text("filler", count=2, job='node_pool = "spares"', memory=1024))
     page = tab.open(spare, "/ui/jobs")
     expect(page.get_by_role("table")).to_be_visible()
     page.keyboard.type("gn")
@@ -187,10 +223,31 @@ def test_a_node_is_drained_by_keyboard_through_its_own_agent(cluster, tab):
     expect(page.get_by_role("dialog")).to_have_count(0)
     cluster.running("filler", 0)
     page.get_by_role("button", name="Make eligible").press("Enter")
-    cluster.running("filler", 1)
+    cluster.running("filler", 2)
+    tab.confirm("Drain")  # The first replica has nowhere to go, so the second stays.
+    tab.press("Cancel the drain")
+    tab.press("Make ineligible")
+    expect(page.locator("header .badge")).to_have_text("ineligible")
+    assert cluster.get(f"node/{spare.node_id}")["LastDrain"]["Status"] == "canceled"
     page.get_by_label("Theme").select_option("dark")
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+def test_a_claim_on_a_static_volume_is_shown_and_given_up(cluster, tab):
+    static = f'node_pool = "stores"\nhost_volume "files" {{\n path = "{cluster.home}"\n}}'
+    store = cluster.add_client("store", client=static)
+    sticky = 'volume "d" {\n type = "host"\n source = "files"\n sticky = true\n}'
+    cluster.run(job_text("keeper", job='node_pool = "stores"', group=sticky))
+    page = tab.open(cluster.server, "/ui/storage")
+    expect(page.get_by_role("row", name="files")).to_contain_text("keeper.g[0]" + "sticky" + "store" + "in-use")
+    cluster.stop_job("keeper")
+    store.stop()
+    tab.follow("files")
+    expect(tab.card("Owners")).to_contain_text("not running")
+    tab.confirm("Give up the claim")
+    expect(page.get_by_text("No volumes yet")).to_be_visible()
+    assert cluster.get("volumes/claims") == []
 
 
 def test_a_page_says_when_it_is_out_of_touch_and_catches_up(cluster, tab):
@@ -231,6 +288,11 @@ def test_storage_shows_who_owns_what_and_what_a_fence_waits_for(tab):
         expect(held.locator("[aria-current=step]")).to_have_text("needs-fence")
         for text in ("may still be written on node n1", "db.g[0]", "The data is on this node", "log.g[0]"):
             expect(held).to_contain_text(text)
+        tab.follow("n1")
+        expect(tab.card("Drivers and CSI plugins").get_by_role("row", name="raw_exec")).to_have_text("raw_execunknown")
+        tab.open(cluster.server, "/ui/jobs/db")
+        expect(tab.card("Why is this not running?").locator(".nearest")).not_to_contain_text("may still be written")
+        tab.follow("Volumes")
         tab.follow("blocks")
         expect(tab.card("Attachments")).to_be_visible()
         tab.press("Fence")
@@ -270,4 +332,46 @@ def test_a_token_opens_the_pages_and_the_terminal_and_is_never_in_an_address(tab
         tab.follow("Jobs")
         expect(page.get_by_role("alert")).to_contain_text("needs a token")
         assert not [address for address in tab.addresses if secret in address or secret.encode().hex() in address]
+        page.goto("about:blank")
+
+
+def test_a_token_with_few_rights_sees_what_it_may_and_is_told_of_the_rest(tab):
+    tab.expected_statuses = {403}
+    with guarded_cluster() as cluster:
+        cluster.add_client("n1")
+        cluster.run(job_text("seen"))
+        (alloc,) = cluster.running("seen")
+        token = new_token(cluster, 'namespace "default" {\n capabilities = ["list-jobs", "read-job"]\n}')
+        page = tab.open(cluster.server, "/ui/settings/tokens")
+        page.get_by_label("Secret ID").fill(token["SecretID"])
+        tab.press("Sign in")
+        tab.follow("seen")
+        expect(tab.card("Groups")).to_contain_text("1 running")
+        tab.press("Stop")
+        page.get_by_role("dialog").get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("Permission denied")
+        tab.press("Cancel")
+        for name in ("Versions", "Deployments", "Volumes", "Evaluations", "Definition"):
+            page.get_by_role("navigation", name="Sections").get_by_role("link", name=name).click()
+            expect(page.get_by_role("navigation", name="Sections").locator("[aria-current]")).to_have_text(name)
+        tab.open(cluster.server, f"/ui/allocations/{alloc['ID']}/logs")
+        expect(page.get_by_text("Permission denied")).to_be_visible()
+        for name in ("Allocations", "Storage", "Services", "Evaluations"):
+            tab.follow(name)
+            expect(page.get_by_role("heading", level=1)).to_have_text(name)
+        tab.follow("Nodes")
+        expect(page.get_by_role("alert")).to_contain_text("needs a token")
+        page.goto("about:blank")
+
+
+def test_the_servers_page_follows_a_change_of_leader(tab, tmp_path):
+    tab.expected_statuses = {500, 503}
+    with EtcdCluster.of(tmp_path) as etcd, Servers(etcd) as cluster:
+        old, others = cluster.leader(), cluster.followers()
+        page = tab.open(others[0], "/ui/servers")
+        expect(page.get_by_role("row", name="alive")).to_have_count(3)
+        expect(page.get_by_role("row", name="leader")).to_contain_text(f"{old.name}.global")
+        old.kill()
+        expect(page.get_by_role("row", name=f"{old.name}.global")).to_contain_text("failed")
+        expect(page.get_by_role("row", name="leader")).to_contain_text(f"{cluster.leader(others).name}.global")
         page.goto("about:blank")

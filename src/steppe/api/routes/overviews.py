@@ -1,6 +1,7 @@
 """One blocking query for each page of the web UI that would otherwise need many: a browser has six connections."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Final
 
 from aiohttp import web
@@ -11,13 +12,13 @@ from steppe.api.lookups import READ_JOB, asked_job
 from steppe.api.permissions import NODE_READ, Source, in_namespace
 from steppe.api.table import Routes
 from steppe.api.views.common import Json
-from steppe.api.views.overviews import job_overview, node_overview, volume_overview
+from steppe.api.views.overviews import claimed_static_volumes, job_overview, node_overview, volume_overview
 from steppe.model.node import Node
 from steppe.model.volume import CsiVolume, HostVolume
 from steppe.server.nodes import find_node
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NODES
-from steppe.state.volumes import ATTACHMENTS, CLAIMS, CSI_VOLUMES, HOST_VOLUMES
+from steppe.state.volumes import ATTACHMENTS, CSI_VOLUMES, HOST_VOLUMES
 
 ROUTES = Routes()
 READ_CSI: Final = in_namespace("csi-read-volume", "csi-mount-volume", "read-job")
@@ -58,8 +59,7 @@ async def list_volumes(call: Call) -> web.StreamResponse:
         view.size(ALLOCS)  # A blocking query wakes for what is read here.
         view.size(NODES)
         view.size(ATTACHMENTS)
-        view.size(CLAIMS)
-        return readable(view.rows(CSI_VOLUMES), view.rows(HOST_VOLUMES))
+        return readable(view.rows(CSI_VOLUMES), chain(view.rows(HOST_VOLUMES), claimed_static_volumes(view)))
 
     def readable(csi: Iterable[CsiVolume], host: Iterable[HostVolume]) -> Iterator[CsiVolume | HostVolume]:
         yield from (volume for volume in csi if call.may(volume.namespace, READ_CSI))

@@ -1,15 +1,16 @@
 """Jobs, nodes and volumes, each with what the web UI shows beside it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Final
 
 from steppe.api.views.common import Json
 from steppe.api.views.deployments import deployment_document
 from steppe.api.views.jobs import job_document
-from steppe.model.alloc import Alloc, ClientStatus, Desired
+from steppe.model.alloc import Alloc, ClientStatus, Desired, VolumeKind
 from steppe.model.job.job import Job
 from steppe.model.node import Node
-from steppe.model.volume import CsiVolume, HostVolume
+from steppe.model.volume import CsiVolume, HostVolume, VolumeState, static_id
 from steppe.state.queries import job_summary, latest_deployment
 from steppe.state.snapshot import View
 from steppe.state.tables import (
@@ -21,10 +22,10 @@ from steppe.state.tables import (
     SUBMISSIONS,
     version_key,
 )
-from steppe.state.volume_rules import csi_users, host_users
+from steppe.state.volume_rules import csi_users, host_users, uses_by
 from steppe.state.volume_steps import last_failure
 from steppe.state.volume_waits import attachment_waits
-from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CLAIMS_BY_VOLUME
+from steppe.state.volumes import ATTACHMENTS_BY_VOLUME, CLAIMS, CLAIMS_BY_VOLUME
 
 _ZONE_ATTRIBUTES: Final = ("platform.aws.placement.availability-zone", "platform.gce.zone", "platform.azure.zone")
 
@@ -108,12 +109,36 @@ def _csi_holders(view: View, volume: CsiVolume) -> Json:
 
 def _host_holders(view: View, volume: HostVolume) -> Json:
     """A replica with a sticky claim owns the volume even while it does not run."""
-    owners = {alloc.name: _user(alloc) for alloc in sorted(host_users(view, volume), key=lambda alloc: alloc.live)}
-    for claim in view.find(CLAIMS_BY_VOLUME, volume.id):
+    is_static = volume.id == static_id(volume.node_id, volume.name)
+    users = _static_users(view, volume) if is_static else host_users(view, volume)
+    owners = {alloc.name: _user(alloc) for alloc in sorted(users, key=lambda alloc: alloc.live)}
+    for claim in (claim for claim in view.find(CLAIMS_BY_VOLUME, volume.id) if claim.namespace == volume.namespace):
         name = f"{claim.job_id}.{claim.group}[{claim.index}]"
         absent = {"Name": name, "JobID": claim.job_id, "AllocID": "", "Status": ""}
         owners[name] = owners.get(name, absent) | {"ClaimID": claim.id}
-    return {"Type": "host", "Nodes": [_place(view, volume.node_id, "")], "Owners": list(owners.values())}
+    place = _place(view, volume.node_id, "")
+    return {"Type": "host", "Static": is_static, "Nodes": [place], "Owners": list(owners.values())}
+
+
+def claimed_static_volumes(view: View) -> Iterable[HostVolume]:
+    """A volume from an agent's files has no row. One is made up for each namespace that has a sticky claim on it."""
+    return {
+        (claim.namespace, claim.volume_id): HostVolume(
+            claim.volume_id, claim.namespace, claim.volume_name, claim.node_id, state=VolumeState.READY
+        )
+        for claim in view.rows(CLAIMS)
+        if claim.static
+    }.values()
+
+
+def _static_users(view: View, volume: HostVolume) -> list[Alloc]:
+    return [
+        alloc
+        for alloc in view.find(ALLOCS_BY_NODE, volume.node_id)
+        if not alloc.ended
+        and alloc.job.namespace == volume.namespace
+        and any(uses_by(alloc, VolumeKind.STATIC, volume.name))
+    ]
 
 
 def _place(view: View, node_id: str, last_name: str) -> Json:

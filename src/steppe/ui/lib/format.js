@@ -17,6 +17,13 @@ export const bytes = (value) => scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "
 export const megabytes = (value) => bytes(value * 2 ** 20);
 export const megahertz = (value) => scaled(value, 1000, ["MHz", "GHz", "THz"]);
 
+/** As a jobspec would have it, in the largest unit that loses nothing. */
+export function duration(ns) {
+  const units = { h: 3600e9, m: 60e9, s: 1e9, ms: 1e6, ns: 1 };
+  const unit = ns ? Object.keys(units).find((name) => ns % units[name] === 0) : "s";
+  return `${ns / units[unit]}${unit}`;
+}
+
 /** The API gives a time as nanoseconds or as text, and "never" as 0 or the year 1. */
 export function toDate(time) {
   const date = new Date(typeof time === "number" ? time / 1e6 : (time ?? 0));

@@ -17,4 +17,4 @@ export const link = (href, ...content) => h("a", { href }, content);
 export const jobLink = (id, namespace) => link(to.job(id, namespace), id);
 export const allocLink = (id) => id && h("a.mono", { href: to.alloc(id) }, short(id));
 export const evalLink = (id) => id && h("a.mono", { href: to.evaluation(id) }, short(id));
-export const nodeLink = (id, name) => id && link(to.node(id), name || short(id));
+export const nodeLink = (id, name) => id && h(name ? "a" : "a.mono", { href: to.node(id) }, name || short(id));

@@ -36,7 +36,7 @@ const TABS = {
     more: (page, { Job }) => page.get("overview/volumes", { namespace: Job.Namespace }),
     render(page, { Job }, volumes) {
       const owned = volumes.filter((volume) => volume.Owners.some((owner) => owner.JobID === Job.ID));
-      return h("section.card", volumesTable(page, owned, empty("This job holds no CSI or dynamic host volume")));
+      return h("section.card", volumesTable(page, owned, empty("This job holds no CSI, dynamic or sticky volume")));
     },
   },
   evaluations: {

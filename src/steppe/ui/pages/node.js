@@ -92,10 +92,12 @@ function healthTable(node) {
     ...named(node.CSINodePlugins, " (node)"),
     ...named(node.CSIControllerPlugins, " (controller)"),
   ];
+  const isUp = node.Status === "ready"; // Otherwise, all that is known is what the node last said.
+  const health = (part) => (!isUp ? "unknown" : part.Healthy ? "healthy" : "unhealthy");
   const columns = [
     column("Name", (part) => part.name, null, "tight"),
-    column("Health", (part) => badge(part.Detected === false ? "absent" : part.Healthy ? "healthy" : "unhealthy")),
-    column("Detail", (part) => part.HealthDescription),
+    column("Health", (part) => badge(part.Detected === false ? "absent" : health(part))),
+    column("Detail", (part) => (isUp || part.Detected === false) && part.HealthDescription),
   ];
   return plainTable(columns, parts);
 }

@@ -3,6 +3,7 @@ import { path, remove } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { bytes, number, short, sum } from "../lib/format.js";
 import { allocLink, link, nodeLink, to } from "../lib/links.js";
+import { go } from "../lib/page.js";
 import { confirmed } from "../parts/actions.js";
 import {
   badge,
@@ -39,6 +40,7 @@ const SHOWN_IN_CELL = 4;
 
 const nameOf = (volume) => (volume.Type === "csi" ? volume.ID : volume.Name);
 const volumeLink = (volume) => link(to.volume(volume.Type, volume.ID, volume.Namespace), nameOf(volume));
+const isDynamic = (volume) => volume.Type === "host" && !volume.Static;
 const isStranded = (volume, place) => volume.Type === "host" && place.NodeStatus !== "ready";
 const isStuck = (volume, place) => place.Step === "needs-fence" || place.LastError || isStranded(volume, place);
 const inTrouble = (volume) => volume.LastError || volume.Nodes.some((place) => isStuck(volume, place));
@@ -79,7 +81,7 @@ export function volumesTable(page, volumes, none) {
   const columns = [
     column(
       "Volume",
-      (volume) => [volumeLink(volume), volume.Type === "host" && h("span.mono.muted", ` ${short(volume.ID)}`)],
+      (volume) => [volumeLink(volume), isDynamic(volume) && h("span.mono.muted", ` ${short(volume.ID)}`)],
       nameOf,
     ),
     namespaceColumn(volumes),
@@ -90,7 +92,7 @@ export function volumesTable(page, volumes, none) {
       (volume) => volume.Nodes[0]?.NodeName ?? "",
     ),
     column("State", (volume) => row(badge(stateOf(volume)), inTrouble(volume) && tag("held up")), stateOf),
-    textColumn("Plugin", (volume) => `${volume.Type} · ${volume.PluginID || "registered"}`),
+    textColumn("Plugin", (volume) => `${volume.Type} · ${volume.PluginID || (volume.Static ? "static" : "registered")}`),
     column(
       "Size",
       (volume) => volume.CapacityBytes > 0 && bytes(volume.CapacityBytes),
@@ -210,7 +212,10 @@ export function showVolume(page, type, id, namespace) {
   page.live({
     route: "overview/volumes",
     query: { namespace, prefix: id },
-    more: (volumes) => find(volumes) && page.get(path`volume/${type}/${id}`, { namespace }),
+    more(volumes) {
+      const volume = find(volumes);
+      return volume && (volume.Static ? {} : page.get(path`volume/${type}/${id}`, { namespace }));
+    },
     render: (volumes, details) =>
       details
         ? volumeView(page, find(volumes), details)
@@ -232,12 +237,12 @@ function volumeView(page, volume, details) {
     }),
     facts({
       ID: h("span.mono", volume.ID),
-      Type: volume.Type,
+      Type: volume.Static ? "host, from the agent's files" : volume.Type,
       Plugin: volume.PluginID,
       Size: volume.CapacityBytes > 0 && bytes(volume.CapacityBytes),
       Path: details.HostPath,
       "ID at the provider": details.ExternalID,
-      Access: details.RequestedCapabilities.map((each) => each.AccessMode).join(", "),
+      Access: details.RequestedCapabilities?.map((each) => each.AccessMode).join(", "),
       Topology: details.Topologies?.flatMap((each) => Object.values(each.Segments)).join(", "),
       Created: when(details.CreateTime),
     }),
@@ -262,6 +267,9 @@ function releaseButton(page, volume, owner) {
         "The data stays, but the replica may next start on another volume without it, and another replica may take this one.",
       ),
     done: "The claim is given up",
-    work: () => remove(path`volumes/claim/${owner.ClaimID}`, { namespace: volume.Namespace }),
+    async work() {
+      await remove(path`volumes/claim/${owner.ClaimID}`, { namespace: volume.Namespace });
+      if (volume.Static) go("/ui/storage"); // It is listed only while it is claimed.
+    },
   });
 }

@@ -53,4 +53,5 @@ function ask(page, { label, question, details, done, work, kind }) {
   page.signal.addEventListener("abort", () => dialog.close());
   document.body.append(dialog);
   dialog.showModal();
+  dialog.querySelector("input[type=number]")?.select(); // Or a typed 5 would turn 60 into 560.
 }

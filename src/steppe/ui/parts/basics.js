@@ -23,10 +23,8 @@ export const checkbox = (label, attributes) => h("label.check", h("input", { typ
 export const notice = (tone, ...content) => h("div.notice", { class: tone, role: tone === "bad" && "alert" }, content);
 
 /** Sets the commands in a server's sentence, which it puts between backticks, as code. */
-export const prose = (text) =>
-  sentence(text)
-    .split("`")
-    .map((part, at) => (at % 2 ? h("code", part) : part));
+export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+export const prose = (text) => withCode(sentence(text));
 
 export function when(time) {
   const date = toDate(time);

@@ -1,7 +1,10 @@
 // The difference between two versions of a job, as the API gives it.
 import { h } from "../lib/dom.js";
+import { duration } from "../lib/format.js";
 
 const MARKS = { Added: "+", Deleted: "−", Edited: "~" };
+// The API gives these fields in nanoseconds.
+const DURATIONS = /^(\w*(Time|Timeout|Deadline|Delay|Interval|After)|Stagger|Splay|Grace|TTL)$/;
 const changed = (parts) => (parts ?? []).filter((part) => part.Type !== "None");
 
 export function diffView(diff) {
@@ -28,6 +31,8 @@ function inside(part, depth) {
   ];
 }
 
-function values({ Type, Old, New }) {
+function values({ Type, Name, ...field }) {
+  const readable = (text) => (DURATIONS.test(Name) && /^\d+$/.test(text) ? duration(Number(text)) : text);
+  const [Old, New] = [readable(field.Old), readable(field.New)];
   return Type === "Edited" ? [h("del", Old || '""'), " → ", h("ins", New || '""')] : New || Old || '""';
 }

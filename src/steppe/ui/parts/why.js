@@ -2,7 +2,7 @@
 import { h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { nodeLink } from "../lib/links.js";
-import { badge, card, muted, notice, prose, row } from "./basics.js";
+import { badge, card, muted, notice, prose, row, withCode } from "./basics.js";
 
 const SHOWN = 5;
 
@@ -15,11 +15,16 @@ export function whyCard(replicas) {
 }
 
 function explanation(replica) {
+  // What holds for every node, such as a volume that waits for a fence, is said once.
+  const nearest = replica.Nearest.map((node) => ({
+    ...node,
+    Lacks: node.Lacks.filter((lack) => !replica.WaitsFor.includes(lack)),
+  })).filter((node) => node.Lacks.length);
   const near = (node) => [
     h("dt", nodeLink(node.NodeID, node.NodeName)),
     h(
       "dd",
-      node.Lacks.map((lack) => h("p", lack)),
+      node.Lacks.map((lack) => h("p", withCode(lack))),
     ),
   ];
   return h(
@@ -31,7 +36,7 @@ function explanation(replica) {
     ),
     h("p", prose(replica.WaitsFor)),
     replica.Requirements.length > 0 && funnel(replica.NodesConsidered, replica.Requirements),
-    replica.Nearest.length > 0 && h("div", h("h3", "Nearest nodes"), h("dl.nearest", replica.Nearest.map(near))),
+    nearest.length > 0 && h("div", h("h3", "Nearest nodes"), h("dl.nearest", nearest.map(near))),
     replica.Remedy && notice("accent", h("strong", "What would help: "), prose(replica.Remedy)),
   );
 }
