@@ -50,6 +50,16 @@ def test_a_prefix_of_any_length_finds_an_allocation(cli, alloc):
         assert 'Task "work" is "running"' in cli("alloc", "status", alloc[:length])
     assert "web.main[0]" in cli("status", alloc[:8])
     assert "No allocation(s)" in cli("alloc", "status", "zz", code=1)
+    assert "put -job before it" in cli("logs", "web", code=1)
+
+
+def test_a_nodes_name_is_not_mistaken_for_the_start_of_anothers_id():
+    with Cluster(client=True) as cluster:
+        env, name = {"NOMAD_ADDR": cluster.server.address}, cluster.server.node_id[:4]
+        cluster.add_client(name)
+        result = steppe("node", "drain", "-enable", "-yes", name, env=env)
+        assert result.code == 1 and "names one node and begins the ID of another" in result.err
+        assert all(node["SchedulingEligibility"] == "eligible" for node in cluster.get("nodes"))
 
 
 def test_tail_gives_exactly_the_lines_asked_for(cli, alloc):

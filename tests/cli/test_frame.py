@@ -1,6 +1,7 @@
 """Flags, help, completion and output, with no agent."""
 
 import json
+import operator
 import os
 import pty
 import re
@@ -13,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steppe.cli import catalog, frames, text
+from steppe.cli.commands import daemons
 from steppe.cli.completion import candidates
 from steppe.cli.flags import UsageError, choice, number, option, parse, switch
 from steppe.cli.session import Escape
+from steppe.specs.agent_files import load_agent_config
 from steppe.transport import Unreachable
 from tests.cli.harness import STEPPE, background, process, steppe
 
@@ -77,6 +80,23 @@ def test_a_mistyped_command_gets_a_suggestion():
     assert (result.code, result.out) == (1, "")
     assert 'Did you mean "steppe job status"?' in result.err
     assert steppe("verison").code == 127
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [("server join a", '"server join". Servers find each other'), ("agent -retry-join=a", "-retry-join. Servers find")],
+)
+def test_what_only_nomad_has_is_refused_with_the_cause(line, words):
+    result = steppe(*line.split())
+    assert result.code == 1 and words in result.err
+
+
+def test_each_flag_of_the_agent_sets_a_real_setting():
+    for flag, place in daemons._SETTINGS:
+        value = {"log-level": "warn", "preferred-address-family": "ipv6"}.get(flag.name, "1")
+        flags, _ = parse([f"-{flag.name}={value}"], [flag])
+        config, warnings = load_agent_config([], daemons._overrides(flags))
+        assert not warnings and operator.attrgetter(place)(config) in (value, 1)
 
 
 def test_version_names_the_product():

@@ -9,9 +9,16 @@ from steppe.cli.console import Console
 from steppe.cli.flags import Kind, parse
 from steppe.errors import SteppeError
 
+_ZSH = """(( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
+_steppe() {
+  local -a found=(${(f)"$(COMP_LINE="${(j: :)words[1,CURRENT]}" steppe)"})
+  compadd -S '' -- ${(M)found:#*/}
+  compadd -- ${found:#*/}
+}
+compdef _steppe steppe"""
 SCRIPTS = {
     "bash": "complete -o filenames -C steppe steppe",
-    "zsh": "autoload -U +X bashcompinit && bashcompinit\ncomplete -C steppe steppe",
+    "zsh": _ZSH,
     "fish": "complete -c steppe -f -a '(env COMP_LINE=(commandline -cp) steppe)'",
 }
 LOOKUP_TIMEOUT_S = 2

@@ -15,6 +15,12 @@ class UsageError(Invalid):
     """The command line is wrong; the command's help says what is right."""
 
 
+class UnknownFlag(UsageError):
+    def __init__(self, name: str, known: Iterable[str]) -> None:
+        super().__init__(f"flag provided but not defined: -{name}.{suggestion(name, known, '-')}")
+        self.name = name
+
+
 class Kind(enum.Enum):
     SWITCH = enum.auto()
     TEXT = enum.auto()
@@ -134,7 +140,7 @@ def parse(words: Sequence[str], known: Iterable[Flag], *, flags_first: bool = Fa
             if flags_first:
                 arguments.extend(rest)
         elif (flag := by_name.get(name)) is None:
-            raise UsageError(f"flag provided but not defined: -{name}.{suggestion(name, by_name, '-')}")
+            raise UnknownFlag(name, by_name)
         else:
             given = value if equals else "true" if flag.kind is Kind.SWITCH else next(rest, None)
             values.setdefault(name, []).append(_checked(flag, given))

@@ -9,6 +9,14 @@ from steppe.errors import Invalid, NotFound
 from steppe.transport import ApiError, Document, Query, segment
 
 MAX_SHOWN = 20
+_LISTS = {
+    "job": "job status -namespace='*'",
+    "allocation": "job allocs JOB",
+    "node": "node status",
+    "evaluation": "eval list",
+    "deployment": "deployment list",
+    "claim": "volume claim list",
+}
 
 
 def only(
@@ -18,7 +26,8 @@ def only(
     found = [entry for entry in found if entry[key].startswith(prefix)]
     found = [entry for entry in found if entry[key] == prefix] or found
     if not found:
-        raise NotFound(f'No {noun}(s) with prefix or ID "{prefix}" found')
+        advice = f"\nTo list them, run: steppe {_LISTS[noun]}" if noun in _LISTS else ""
+        raise NotFound(f'No {noun}(s) with prefix or ID "{prefix}" found{advice}')
     if len(found) > 1:
         more = f"\n... and {len(found) - MAX_SHOWN} more" if len(found) > MAX_SHOWN else ""
         raise Invalid(f'Prefix "{prefix}" matched multiple {noun}s\n\n{show(found[:MAX_SHOWN])}{more}')
@@ -89,7 +98,12 @@ def allocation_of_job(call: Call, prefix: str, group: str = "", task: str = "") 
 def allocation_or_job(call: Call, task_name: str = "") -> Document:
     """The allocation that the first argument names, or with -job one of that job's."""
     if not call.flags.on("job"):
-        return allocation(call, call.args[0])
+        if "group" in call.flags:
+            raise UsageError("-group chooses among a job's allocations, so it needs -job")
+        try:
+            return allocation(call, call.args[0])
+        except NotFound as error:
+            raise NotFound(f"{error}\nTo name a job instead, put -job before it.") from None
     alloc = allocation_of_job(call, call.args[0], call.flags.text("group"), task_name)
     if call.verbose:
         call.out.note(f'Using allocation "{alloc["ID"]}"')
@@ -135,7 +149,14 @@ def node(call: Call, prefix: str) -> Document:
         return only(
             "node", prefix, [stub for stub in call.api.get("/v1/nodes") if stub["Name"] == prefix], show, "Name"
         )
-    return only("node", prefix, found, show)
+    stub = only("node", prefix, found, show)
+    # A name such as "db01" may also begin another node's ID.
+    named = call.api.get("/v1/nodes", {"filter": f'Name == "{prefix}"'}) if stub["ID"] != prefix else ()
+    if others := [each for each in named or () if each["ID"] != stub["ID"]]:
+        raise Invalid(
+            f'"{prefix}" names one node and begins the ID of another. Give more of an ID.\n\n{show([*others, stub])}'
+        )
+    return stub
 
 
 def node_id(call: Call) -> str:

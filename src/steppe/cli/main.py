@@ -6,10 +6,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from steppe.cli import catalog
+from steppe.cli import absent, catalog
 from steppe.cli.command import FORMATS, Call, Command
 from steppe.cli.console import Console
-from steppe.cli.flags import UsageError, parse, suggestion
+from steppe.cli.flags import UnknownFlag, UsageError, parse, suggestion
 from steppe.errors import SteppeError
 
 UNKNOWN_COMMAND = 127
@@ -38,6 +38,9 @@ def run(words: Sequence[str]) -> int:
     if words and words[0] == "help":
         words = [*words[1:], "-help"]
     name, rest = catalog.resolve(words)
+    if refusal := absent.command_refusal([*name.split(), *rest]):
+        Console().error(refusal)
+        return 1
     if name not in catalog.COMMANDS:
         return _explain_group(name, rest)
     command = catalog.load(name)
@@ -93,6 +96,8 @@ def _describe(error: Exception, name: str, command: Command) -> str:
     from steppe.transport import ApiError, Unreachable
 
     failed = f"Error {command.doing}" if command.doing else "Error"
+    if isinstance(error, UnknownFlag) and (refusal := absent.flag_refusal(name, error.name)):
+        return refusal
     if isinstance(error, UsageError):
         return f"{error}\nFor additional help try 'steppe {name} -help'"
     if isinstance(error, ApiError):

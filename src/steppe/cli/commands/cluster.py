@@ -2,7 +2,7 @@
 
 from steppe.cli import frames, lookup, tables, text
 from steppe.cli.command import FORMATS, UI, Call, command
-from steppe.cli.flags import option, switch
+from steppe.cli.flags import choice, option, switch
 from steppe.transport import ApiError, Document
 
 
@@ -48,6 +48,33 @@ def _tags(member: Document) -> str:
     return text.joined(f"{key}={value}" for key, value in sorted((member.get("Tags") or {}).items()))
 
 
+@command(
+    "<server>",
+    switch("prune", "Take it off the list at once, which is what always happens."),
+    examples=("server-3",),
+    doing="force-leaving server",
+)
+def force_leave(call: Call) -> None:
+    """A server that is alive is refused: stop it first."""
+    call.api.put("/v1/agent/force-leave", None, {"node": call.args[0]})
+
+
+@command(
+    "",
+    choice("format", ("prometheus",), "Print Prometheus's text, if the agent has `telemetry.prometheus_metrics`."),
+    switch("pretty", "Indent the JSON, which is what always happens."),
+    *FORMATS,
+    examples=("", "-format prometheus"),
+    doing="getting metrics",
+)
+def metrics(call: Call) -> None:
+    call.flags.exclusive("format", "json", "t")
+    if "format" in call.flags:
+        call.out.content(b"".join(call.api.stream("/v1/metrics", {"format": "prometheus"})).decode())
+    elif not call.formatted(found := call.api.get("/v1/metrics")):
+        call.print_json(found)
+
+
 @command("", switch("stale", "Let any server answer."), *FORMATS, doing="retrieving peers")
 def peers(call: Call) -> None:
     servers = call.api.get("/v1/operator/raft/configuration", {"stale": call.flags.on("stale") or None})["Servers"]
@@ -76,7 +103,6 @@ def agent_info(call: Call) -> None:
 @command(
     "",
     option("log-level", "LEVEL", "One of trace, debug, info, warn and error. Default: info."),
-    switch("log-include-location", "Give the source line of each entry."),
     option("node-id", "ID", "Follow this client."),
     option("server-id", "NAME", "Follow this server, or `leader`."),
     switch("json", "Print entries as JSON."),
@@ -90,7 +116,6 @@ def monitor(call: Call) -> None:
     query = {
         "log_level": flags.text("log-level"),
         "log_json": flags.on("json"),
-        "log_include_location": flags.on("log-include-location"),
         "node_id": flags.text("node-id") and lookup.node(call, flags.text("node-id"))["ID"],
         "server_id": flags.text("server-id"),
     }

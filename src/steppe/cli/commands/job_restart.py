@@ -37,6 +37,8 @@ def restart(call: Call) -> int:
     flags = call.flags
     flags.exclusive("all-tasks", "task")
     flags.exclusive("reschedule", "task")
+    if flags.on("no-shutdown-delay") and not flags.on("reschedule"):
+        call.out.warn("-no-shutdown-delay has no effect without -reschedule")
     batch_size = re.fullmatch(r"0*([1-9][0-9]{0,8})(%?)", flags.text("batch-size", "1"))
     if batch_size is None:
         raise UsageError("-batch-size must be a positive number or a percentage, such as 3 or 25%")

@@ -1,0 +1,68 @@
+"""Commands and flags of Nomad's that Steppe lacks, so that each is refused with its cause and not as a slip."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+_ETCD = "Servers find each other and agree through etcd: give each the same `server.etcd` block"
+_NO_LOGIN = "Steppe has no auth methods: make tokens with `steppe acl token create`"
+_NO_MESH = "Consul's service mesh is not supported"
+_NODE_SECRETS = "A client proves itself with its node secret and its certificate"
+_ENTERPRISE = "It belongs to Nomad Enterprise"
+_WHOLE_SNAPSHOTS = "A snapshot holds no root key, and `steppe operator snapshot inspect` shows what it does hold"
+
+_COMMANDS = {
+    _ETCD: (
+        "server join",
+        "operator autopilot",
+        "operator gossip",
+        "operator raft info",
+        "operator raft logs",
+        "operator raft state",
+    ),
+    "Stop that server, and use `steppe server force-leave`": ("operator raft remove-peer",),
+    "Stop the leader, and another server takes over at once": ("operator raft transfer-leadership",),
+    _NO_LOGIN: ("login", "acl auth-method", "acl binding-rule"),
+    _NODE_SECRETS: ("node identity", "node intro"),
+    _ENTERPRISE: ("alloc pause", "license", "quota", "recommendation", "sentinel", "operator utilization"),
+    _WHOLE_SNAPSHOTS: ("operator snapshot redact", "operator snapshot state"),
+    "Use `steppe doctor`, `steppe monitor` and `steppe operator metrics`": ("operator debug", "operator client-state"),
+    "Use `steppe operator api /v1/agent/servers`": ("node config",),
+    "Read the agent's `log_file`, or its service manager's journal": ("monitor export",),
+    "Set up Consul and Vault with their own tools": ("setup",),
+}
+
+_FLAGS = {
+    "agent": {
+        f"{_ETCD}, and a client -servers": "join retry-* rejoin encrypt raft-protocol",
+        "A cluster is one region": "acl-replication-token",
+        _NODE_SECRETS: "client-intro-token",
+        _NO_MESH: "dev-connect",
+        "Use -dev, with -consul-address or -vault-address": "dev-consul dev-vault",
+        "Agents neither register themselves in Consul nor find each other there": """
+            consul-auto-advertise consul-checks-use-advertise consul-client-* consul-server-*
+        """,
+        "Tasks log in to Vault with their workload identity": "vault-token vault-allow-unauthenticated",
+        "The log goes to the standard output or to `log_file`, in one form": "eventlog* log-include-location",
+        "Drivers are built in": "plugin-dir",
+        "Bandwidth is not scheduled": "network-speed",
+    },
+    "job init": {_NO_MESH: "connect"},
+    "monitor": {"Each entry names the part of the agent that wrote it": "log-include-location"},
+    "operator snapshot save": {_WHOLE_SNAPSHOTS: "redact"},
+    "ui": {"There are no one-time tokens: the page asks for a token": "authenticate"},
+}
+
+
+def command_refusal(words: Sequence[str]) -> str | None:
+    for cause, names in _COMMANDS.items():
+        for name in names:
+            if list(words[: name.count(" ") + 1]) == name.split():
+                return f'Steppe does not have Nomad\'s command "{name}". {cause}.'
+    return None
+
+
+def flag_refusal(command: str, flag: str) -> str | None:
+    for cause, patterns in _FLAGS.get(command, {}).items():
+        if any(fnmatchcase(flag, pattern) for pattern in patterns.split()):
+            return f"Steppe does not have Nomad's flag -{flag}. {cause}."
+    return None
