@@ -1,11 +1,19 @@
 """The `python-nomad` library, unchanged, against real agents."""
 
 import base64
+import inspect
+import re
+from pathlib import Path
 
 import nomad as python_nomad
 import pytest
+import requests
+from nomad.api.exceptions import BaseNomadException
 
+from steppe.cli.frames import payloads
+from tests.security.guarded import ACL
 from tests.support.cluster import Cluster, job_text, until
+from tests.support.etcd import EtcdCluster, Servers
 
 UPDATE = 'update {\n canary = 1\n health_check = "manual"\n}\nscaling {\n max = 9\n}'
 
@@ -122,6 +130,86 @@ def test_an_allocation_and_its_files(own, nomad):
     assert all(own.request("GET", f"client/fs/ls/{alloc['ID']}").status == 404 for alloc in own.allocs("echo"))
 
 
+def test_a_file_is_streamed_until_it_is_deleted(own, nomad):
+    """The method returns only once the stream has ended."""
+    submit(nomad, "writer", "printf hello > local/note; exec sleep 600")
+    alloc_id, path = own.running("writer")[0]["ID"], "t/local/note"
+    until("the file", lambda: own.request("GET", f"client/fs/cat/{alloc_id}?path={path}").text == "hello")
+
+    def delete_once_open(response, **_):
+        (own.server.data_dir / "alloc" / alloc_id / path).unlink()
+
+    with requests.Session() as session:
+        session.hooks["response"].append(delete_once_open)
+        hooked = python_nomad.Nomad(host="127.0.0.1", port=own.server.http, timeout=90, session=session)
+        frames = hooked.client.stream_file.stream(alloc_id, 1, "start", path)
+    assert b"".join(payloads([frames.encode()])) == b"ello"
+    own.stop_job("writer")
+
+
+def test_variables(nomad):
+    made = nomad.variable.create_variable("a/b", {"Items": {"k": "v"}}, cas=0)
+    assert nomad.variable.get_variable("a/b")["Items"] == {"k": "v"}
+    assert [found["Path"] for found in nomad.variables.get_variables(prefix="a")] == ["a/b"]
+    with pytest.raises(python_nomad.api.exceptions.VariableConflict):
+        nomad.variable.create_variable("a/b", {"Items": {"k": "w"}}, cas=1)
+    nomad.variable.delete_variable("a/b", cas=made["ModifyIndex"])
+    assert nomad.variables.get_variables() == []
+
+
+def test_tokens_and_policies():
+    with Cluster(settings=ACL) as guarded:
+        where = {"host": "127.0.0.1", "port": guarded.server.http, "timeout": 90}
+        root = python_nomad.Nomad(**where).acl.generate_bootstrap()
+        acl = python_nomad.Nomad(**where, token=root["SecretID"]).acl
+        assert acl.get_self_token()["AccessorID"] == root["AccessorID"]
+        acl.create_policy("nodes", {"Name": "nodes", "Rules": 'node { policy = "read" }'})
+        acl.update_policy("nodes", {"Name": "nodes", "Rules": 'node { policy = "write" }'})
+        assert "write" in acl.get_policy("nodes")["Rules"] and len(acl.get_policies()) == 1
+        token = acl.create_token({"Type": "client", "Policies": ["nodes"]})
+        acl.update_token(token["AccessorID"], token | {"Name": "renamed"})
+        assert acl.get_token(token["AccessorID"])["Name"] == "renamed"
+        assert acl.delete_token(token["AccessorID"]) and acl.delete_policy("nodes")
+        assert (len(acl.get_tokens()), acl.get_policies()) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_server_that_is_gone_is_forced_to_leave(tmp_path):
+    with EtcdCluster.of(tmp_path) as etcd, Servers(etcd, 2) as servers:
+        (gone,) = servers.followers()
+        agent = python_nomad.Nomad(host="127.0.0.1", port=servers.leader().http, timeout=90).agent
+        with pytest.raises(BaseNomadException, match="is alive; stop it first"):
+            agent.force_leave(gone.name)
+        gone.stop()
+        until("it to be missed", lambda: {member["Status"] for member in agent.get_members()["Members"]} != {"alive"})
+        assert agent.force_leave(gone.name) == 200
+        until("it to be forgotten", lambda: len(agent.get_members()["Members"]) == 1)
+
+
+def test_what_steppe_lacks_says_why(own, nomad):
+    address = f"127.0.0.1:{own.server.rpc}"
+    for call, cause in (
+        (lambda: nomad.agent.join_agent([address]), "the same `server.etcd` block"),
+        (lambda: nomad.operator.delete_peer(address), "stop the server"),
+        (nomad.sentinel.get_policies, "Nomad Enterprise"),
+    ):
+        with pytest.raises(python_nomad.api.exceptions.URLNotFoundNomadException, match=cause):
+            call()
+
+
+def test_no_method_is_left_out():
+    """All but Sentinel's, which is a feature that Steppe lacks."""
+    modules = [
+        m
+        for name, m in inspect.getmembers(python_nomad.api, inspect.ismodule)
+        if name not in ("base", "nomad", "sentinel")
+    ]
+    sources = "".join(map(inspect.getsource, modules))
+    methods, here = set(re.findall(r"^    def ([a-z]\w*)", sources, re.M)), Path(__file__).read_text()
+    assert "register_job" in methods
+    assert {method for method in methods if f".{method}(" not in here} == set()
+
+
 def test_the_event_stream(own, nomad):
     index = own.put("jobs", {"Job": own.parse(job_text("seen", count=0))})["Index"]
     thread, stop, events = nomad.event.stream.get_stream(index=index, topic={"Job": "seen"}, timeout=0.5)
@@ -143,4 +231,6 @@ def test_nodes(own, nomad):
     assert nomad.node.get_node(node_id)["LastDrain"]
     nomad.node.drain_node_with_spec(node_id, {}, mark_eligible=True)
     assert nomad.node.get_node(node_id)["SchedulingEligibility"] == "eligible"
+    with pytest.raises(BaseNomadException, match="body is empty"):  # Nomad also refuses this old form.
+        nomad.node.drain_node(node_id, enable=False)
     assert nomad.node.purge_node(node_id)["NodeModifyIndex"]
