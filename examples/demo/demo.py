@@ -59,13 +59,14 @@ def tour(cluster: Client) -> None:
     print("\nEach replica is back on its own data.")
 
 
-def linger(address: str) -> None:
+def linger(cluster: Client) -> None:
+    address, node = cluster.address, cluster.wait("ledger")[0].node_id[:8]
     print(f"""
 The cluster is still up. In another terminal, try:
 
   export NOMAD_ADDR={address} PATH={Path(STEPPE).parent}:$PATH
   steppe job status ledger
-  steppe node drain -enable -yes NODE_ID   # a replica will wait for its data, and not start afresh
+  steppe node drain -enable -yes {node}   # a replica will wait for its data, and not start afresh
   steppe job why ledger
 
 The web UI is at {address}/ui. Press Ctrl-C to stop everything.""")
@@ -81,7 +82,7 @@ def main() -> None:
         os.environ["NOMAD_ADDR"] = cluster.address
         tour(cluster)
         if sys.stdin.isatty() and sys.stdout.isatty():
-            linger(cluster.address)
+            linger(cluster)
 
 
 if __name__ == "__main__":
