@@ -1,15 +1,17 @@
 """Steppe, a workload orchestrator. What this module exports is stable, and its submodules are internal."""
 
-__all__ = ["Client", "SteppeError", "local_cluster"]
+__all__ = ["Allocation", "Client", "Node", "SteppeError", "local_cluster"]
 
 TYPE_CHECKING = False  # Type checkers take this as true, and `typing` is slow to import.
 
 if TYPE_CHECKING:
     from steppe.errors import SteppeError
-    from steppe.sdk.client import Client
+    from steppe.sdk.client import Allocation, Client, Node
     from steppe.sdk.cluster import local_cluster
 else:
-    _HOMES = {"Client": "sdk.client", "SteppeError": "errors", "local_cluster": "sdk.cluster"}
+    _HOMES = {"SteppeError": "errors", "local_cluster": "sdk.cluster"} | dict.fromkeys(
+        ("Allocation", "Client", "Node"), "sdk.client"
+    )
 
     def __getattr__(name: str) -> object:
         """Imports on first use, since every command and supervisor loads this module."""

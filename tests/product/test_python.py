@@ -45,8 +45,8 @@ def is_gone(process):
         return True
 
 
-def test_three_names_are_exported_and_cost_nothing_until_used():
-    assert dir(steppe) == ["Client", "SteppeError", "local_cluster"]
+def test_few_names_are_exported_and_cost_nothing_until_used():
+    assert dir(steppe) == ["Allocation", "Client", "Node", "SteppeError", "local_cluster"]
     assert not hasattr(steppe, "Transport")
     code = "import sys, steppe; print([name for name in sys.modules if name.startswith(('steppe.', 'typing'))])"
     source = str(needs.ROOT / "src")

@@ -15,6 +15,8 @@ _UNFINISHED = ("pending", "running")
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
+    """One replica on one node, as `Client` gives it. Later versions may add fields."""
+
     id: str
     name: str
     group: str
@@ -26,6 +28,8 @@ class Allocation:
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """One machine, as `Client` gives it. Later versions may add fields."""
+
     id: str
     name: str
     status: str
@@ -47,10 +51,11 @@ class Client:
         ca_cert: str | None = None,
         client_cert: str | None = None,
         client_key: str | None = None,
+        tls_server_name: str | None = None,
     ) -> None:
         base = Settings.from_environment() if address is None else Settings(address)
-        names = ("token", "namespace", "ca_cert", "client_cert", "client_key")
-        values = (token, namespace, ca_cert, client_cert, client_key)
+        names = ("token", "namespace", "ca_cert", "client_cert", "client_key", "tls_server_name")
+        values = (token, namespace, ca_cert, client_cert, client_key, tls_server_name)
         given: dict[str, Any] = {name: value for name, value in zip(names, values, strict=True) if value is not None}
         self._api = Transport(base._replace(**given))
 
