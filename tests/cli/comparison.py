@@ -115,7 +115,6 @@ MONITOR = "Monitoring evaluation"
 ADVICE = "To submit the job"
 USAGE = r"MHz|Uptime|Client Desc"
 ANNOTATIONS = "^main|Annotations|^Task Group +Ignore"
-UNSET = r': (null|""),?$|^"(Group|Job|Namespace)": "'  # Go prints unset fields, and keeps a map in another order.
 
 CHAPTERS = {
     "jobs": [
@@ -129,7 +128,7 @@ CHAPTERS = {
         Row("job status", case="list"),
         Row("status", case="list"),
         Row("job status demo"),
-        Row("job inspect demo", without=UNSET),
+        Row("job inspect demo"),
         Row("job status missing", 1, case="missing"),
         Row("status demo", case="job"),
         Row("job inspect -t '{{.ID}} {{.Version}}' demo"),

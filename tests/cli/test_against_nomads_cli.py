@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import json
 import re
 import shlex
 from string import Template
@@ -38,6 +39,11 @@ def comparable(output, row):
     if row.until is not None:
         assert row.until in output, row.line
         output = output[: output.index(row.until)]
+    elif output.startswith("{"):  # Go prints fields that are not set, and maps in any order.
+        document = json.loads(
+            output, object_hook=lambda fields: {k: v for k, v in fields.items() if v not in (None, "")}
+        )
+        output = json.dumps(document, indent=1, sort_keys=True)
     for pattern in _VARYING:
         output = re.sub(pattern, "*", output)
     lines = (" ".join(line.split()) for line in output.splitlines())
