@@ -16,7 +16,7 @@ from steppe.server.acl.service import Acls
 from steppe.server.columns import Columns
 from steppe.server.controllers.deployments import DEPLOYMENT_WATCHER
 from steppe.server.controllers.disconnects import DISCONNECT_WATCHER
-from steppe.server.controllers.drains import DRAINER
+from steppe.server.controllers.drains import DRAINER, MIGRATOR
 from steppe.server.controllers.gc import collect_forever
 from steppe.server.controllers.loop import Controller, ControllerLoop
 from steppe.server.controllers.periodic import PERIODIC_LAUNCHER
@@ -47,7 +47,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CONTROLLERS: tuple[Controller[Any], ...] = (DEPLOYMENT_WATCHER, DISCONNECT_WATCHER, DRAINER, PERIODIC_LAUNCHER)
+CONTROLLERS: tuple[Controller[Any], ...] = (
+    DEPLOYMENT_WATCHER,
+    DISCONNECT_WATCHER,
+    DRAINER,
+    MIGRATOR,
+    PERIODIC_LAUNCHER,
+)
 BETWEEN_TERMS_S = 0.5
 
 

@@ -67,6 +67,7 @@ SCHEDULER_CONFIG: Table[str, SchedulerConfig] = Table("scheduler_config", Schedu
 NODES: Table[str, Node] = Table("nodes", Node, lambda node: node.id)
 NODES_BY_POOL: Index[str, Node] = Index(NODES, lambda node: (node.node_pool,))
 DRAINING_NODES: Index[str, Node] = Index(NODES, lambda node: (node.id,) if node.drain else ())
+DRAINS: Tally[str, Node] = Tally(NODES, lambda node: ("",) if node.drain else ())
 
 JOBS: Table[JobKey, Job] = Table("jobs", Job, lambda job: (job.namespace, job.id))
 JOBS_BY_TYPE: Index[str, Job] = Index(JOBS, lambda job: (job.type,))

@@ -1,13 +1,17 @@
-"""Empties draining nodes: ordinary jobs at the pace of their `migrate` blocks, then system jobs, then CSI plugins."""
+"""Empties draining nodes: ordinary jobs at the pace of their `migrate` blocks, then system jobs, then CSI plugins.
 
+The pace belongs to a job, whose replicas may be on many draining nodes. So one controller goes by job, and one by node.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby
 
-from steppe.model.alloc import Alloc, ClientStatus
+from steppe.model.alloc import Alloc, ClientStatus, JobKey
 from steppe.model.evaluation import Trigger
 from steppe.model.job.policies import MigrateStrategy
 from steppe.model.node import DrainStatus
 from steppe.model.record import replace
+from steppe.model.slot import Slot
 from steppe.server.controllers.loop import Controller
 from steppe.server.evals import wake_jobs
 from steppe.server.nodes import end_drain
@@ -15,20 +19,27 @@ from steppe.server.volumes.hooks import is_releasing
 from steppe.state.allocs import save_allocs
 from steppe.state.queries import group_of, job_of
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, DRAINING_NODES, NODES, SLOTS, SLOTS_BY_JOB
+from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, DRAINING_NODES, DRAINS, JOBS, NODES, SLOTS, SLOTS_BY_JOB
 from steppe.state.transaction import Commit, Txn
 from steppe.state.volumes import ATTACHMENTS
+
+_ALLOCS_PER_NODE = 10  # A guess, which only chooses the quicker of two ways to look.
 
 
 def _draining(view: View) -> Iterable[str]:
     return view.groups(DRAINING_NODES)
 
 
-def _concerned(view: View, commit: Commit) -> Iterable[str]:
-    return _draining(view) if any(table in commit.changes for table in (NODES, ALLOCS, SLOTS, ATTACHMENTS)) else ()
+def _nodes_concerned(view: View, commit: Commit) -> Iterable[str]:
+    if not view.count(DRAINS, ""):
+        return ()
+    changed = [node_id for node_id, _old, _new in commit.of(NODES)]
+    changed += [alloc.node_id for _key, old, new in commit.of(ALLOCS) if (alloc := new or old)]
+    changed += [link.node_id for _key, old, new in commit.of(ATTACHMENTS) if (link := new or old)]
+    return [node_id for node_id in dict.fromkeys(changed) if view.count(DRAINING_NODES, node_id)]
 
 
-def _tend(tx: Txn, node_id: str) -> int | None:
+def _tend_node(tx: Txn, node_id: str) -> int | None:
     node = tx.get(NODES, node_id)
     if node is None or (drain := node.drain) is None:
         return None
@@ -38,7 +49,8 @@ def _tend(tx: Txn, node_id: str) -> int | None:
     to_go = [alloc for alloc in present if not (drain.ignore_system_jobs and _is_system(tx, alloc))]
     workloads = [alloc for alloc in to_go if not _is_plugin(tx, alloc)]
     if ordinary := [alloc for alloc in workloads if not _is_system(tx, alloc)]:
-        _migrate(tx, ordinary if forced else _due_to_move(tx, ordinary))
+        if forced:
+            _migrate(tx, ordinary)
     elif workloads:
         _migrate(tx, workloads)
     elif not node.silent and is_releasing(tx, node_id, {alloc.id for alloc in present}):
@@ -72,30 +84,55 @@ def _migrate(tx: Txn, allocs: list[Alloc]) -> None:
     wake_jobs(tx, (alloc.job.key for alloc in moving), Trigger.NODE_DRAIN)
 
 
-def _due_to_move(view: View, allocs: list[Alloc]) -> list[Alloc]:
-    """Batch work gets until the deadline to finish. Canaries serve nobody yet, so they all move at once."""
-    services = [a for a in allocs if a.live and not a.migrate and not job_of(view, a.job).is_batch]
-    due = [alloc for alloc in services if alloc.canary]
-    replicas = sorted((alloc for alloc in services if not alloc.canary), key=lambda a: (a.job.key, a.group, a.index))
-    for _, found in groupby(replicas, key=lambda alloc: (alloc.job.key, alloc.group)):
-        siblings = list(found)
-        limit = (group_of(view, siblings[0]).migrate or MigrateStrategy()).max_parallel
-        due += siblings[: max(limit - _in_transit(view, siblings[0]), 0)]
+def _jobs_on(view: View, node_ids: Iterable[str]) -> list[JobKey]:
+    return [alloc.job.key for node_id in node_ids for alloc in view.find(ALLOCS_BY_NODE, node_id) if alloc.live]
+
+
+def _jobs_to_move(view: View) -> Iterable[JobKey]:
+    return _jobs_on(view, _draining(view))
+
+
+def _jobs_concerned(view: View, commit: Commit) -> Iterable[JobKey]:
+    if not view.count(DRAINS, ""):
+        return ()
+    keys = _jobs_on(view, (node_id for node_id, _old, node in commit.of(NODES) if node and node.drain))
+    keys += [alloc.job.key for _key, _old, alloc in commit.of(ALLOCS) if alloc]
+    return dict.fromkeys(keys + [key[:2] for key, _old, _new in commit.of(SLOTS)])
+
+
+def _tend_job(tx: Txn, key: JobKey) -> None:
+    """Batch work gets until the deadline to finish, so only services are moved before it."""
+    job = tx.get(JOBS, key)
+    if job is None or job.type != "service":
+        return
+    is_large = tx.count(SLOTS_BY_JOB, key) > tx.count(DRAINS, "") * _ALLOCS_PER_NODE
+    if is_large and key not in _jobs_to_move(tx):
+        return
+    groups: dict[str, list[Slot]] = defaultdict(list)
+    for slot in tx.find(SLOTS_BY_JOB, key):
+        groups[slot.group].append(slot)
+    _migrate(tx, [alloc for slots in groups.values() for alloc in _due_to_move(tx, slots)])
+
+
+def _due_to_move(view: View, slots: list[Slot]) -> list[Alloc]:
+    """Of one group. Canaries serve nobody yet, so they all move at once. The others empty one node after another."""
+    held = (view.need(ALLOCS, alloc_id) for slot in slots for alloc_id in slot.alloc_ids)
+    waiting = [alloc for alloc in held if not alloc.migrate and view.count(DRAINING_NODES, alloc.node_id)]
+    movable = [alloc for alloc in waiting if not _is_plugin(view, alloc) and not _is_irreplaceable(view, alloc)]
+    due = [alloc for alloc in movable if alloc.canary]
+    if replicas := sorted((alloc for alloc in movable if not alloc.canary), key=lambda a: (a.node_id, a.index)):
+        limit = (group_of(view, replicas[0]).migrate or MigrateStrategy()).max_parallel
+        due += replicas[: max(limit - sum(_is_in_transit(view, slot) for slot in slots), 0)]
     return due
 
 
-def _in_transit(view: View, sibling: Alloc) -> int:
-    """The group's replicas that are down, on their way to another node, or there and yet to be judged."""
-    total = 0
-    for slot in view.find(SLOTS_BY_JOB, sibling.job.key):
-        if slot.group != sibling.group:
-            continue
-        if not slot.current:
-            total += slot.ending is not None
-            continue
-        alloc = view.need(ALLOCS, slot.current)
-        total += alloc.migrate or (alloc.healthy is None and not view.count(DRAINING_NODES, alloc.node_id))
-    return total
+def _is_in_transit(view: View, slot: Slot) -> bool:
+    """Whether the replica is down, on its way to another node, or there and yet to be judged."""
+    if not slot.current:
+        return slot.ending is not None
+    alloc = view.need(ALLOCS, slot.current)
+    return alloc.migrate or (alloc.healthy is None and not view.count(DRAINING_NODES, alloc.node_id))
 
 
-DRAINER = Controller("drain", _draining, _concerned, _tend)
+DRAINER = Controller("drain", _draining, _nodes_concerned, _tend_node)
+MIGRATOR = Controller("migration", _jobs_to_move, _jobs_concerned, _tend_job)

@@ -1,0 +1,53 @@
+"""Work grows no faster than what is asked for. It is counted in rows read, which no busy machine can change."""
+
+import pytest
+
+from steppe.model.node import Drain
+from steppe.server import dispatch, nodes
+from steppe.state.snapshot import View
+from steppe.state.transaction import Txn
+from tests.sim.cluster import SimCluster, block, job
+
+
+@pytest.fixture
+def rows_read(monkeypatch):
+    """By transactions, and so not by the scheduler."""
+    counts = []
+
+    def find(tx, index, group):
+        rows = View.find(tx, index, group)
+        counts.append(len(rows))
+        return rows
+
+    monkeypatch.setattr(Txn, "find", find, raising=False)
+    return counts
+
+
+def test_a_drain_of_many_nodes_reads_a_job_no_more_often_than_a_drain_of_few(rows_read):
+    def cost(size):
+        with SimCluster() as sim:
+            sim.checks.clear()
+            old = [f"old{n}" for n in range(size)]
+            sim.add_nodes(*old, memory=128)
+            sim.run(job("web", size, group=block("migrate", max_parallel=size // 4)))
+            sim.wait(30)
+            sim.add_node("new")
+            rows_read.clear()
+            sim.write(lambda tx: [nodes.set_drain(tx, name, Drain(0)) for name in old])
+            sim.wait(120)
+            assert list(sim.places("web").values()) == ["new"] * size
+            assert not any(sim.node(name).drain for name in old)
+            return sum(rows_read)
+
+    assert cost(24) < 3 * 1.5 * cost(8)
+
+
+def test_a_node_joins_without_a_look_at_each_dispatched_job(sim, rows_read):
+    sim.add_node("n1")
+    sim.run(job("work", kind="sysbatch", top="parameterized {}"))
+    for _ in range(20):
+        sim.write(dispatch.dispatch_job, ("default", "work"), sim.config)
+    sim.wait(30)
+    rows_read.clear()
+    sim.add_node("n2")
+    assert sum(rows_read) < 20
