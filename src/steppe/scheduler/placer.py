@@ -178,13 +178,12 @@ class Placer:
             return None
         if self._per_node:
             row = self._fleet.row_of[ask.node_id]
-            rows = [row] if all(limit.barrier.item(row) != OUT for limit in self.ranking.limits) else []
+            allowed = np.zeros(len(self._fleet.nodes), np.bool_)
+            allowed[row] = all(limit.barrier.item(row) != OUT for limit in self.ranking.limits)
         else:
             barriers = [self.context.selection.barrier, *(limit.barrier for limit in self.ranking.limits)]
-            rows = np.flatnonzero(
-                np.sum(barriers, axis=0) + (0.0 if self._reach is None else self._reach) != OUT
-            ).tolist()
-        for eviction in (yield from self._preemptor.evictions(rows, ask.index)):
+            allowed = np.sum(barriers, axis=0) + (0.0 if self._reach is None else self._reach) != OUT
+        for eviction in (yield from self._preemptor.evictions(allowed, ask.index)):
             row = eviction.row
             if self.needs is not None and isinstance(self.needs.bind(self._fleet.nodes[row]), Obstacle):
                 continue

@@ -1,11 +1,15 @@
 """Making room by evicting allocations of lower priority: as few as will do."""
 
-from collections.abc import Generator
+from bisect import bisect_left, insort
+from collections.abc import Generator, Iterator
 from itertools import combinations
 from math import comb, exp
 from typing import Final, NamedTuple
 
+import numpy as np
+
 from steppe.model.alloc import Alloc, JobRef
+from steppe.scheduler.columns import Mask
 from steppe.scheduler.context import Context
 from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.ledger import Ledger
@@ -47,21 +51,26 @@ class Preemptor:
         self._ledger, self._context, self._ranking = ledger, context, ranking
         self._highest = context.job.priority - PRIORITY_GAP
         self._priorities: dict[tuple[JobRef, str], int | None] = {}
-        self._found: dict[int, Eviction | None] = {}
+        self._looked_at = np.zeros(len(ledger.fleet.nodes), np.bool_)
+        self._found: dict[int, Eviction] = {}
+        self._ranked: list[Eviction] = []  # Kept in order, since a placement changes only one node.
 
     def forget(self, row: int) -> None:
         """The node has changed."""
-        self._found.pop(row, None)
+        self._looked_at[row] = False
+        if (eviction := self._found.pop(row, None)) is not None:
+            del self._ranked[bisect_left(self._ranked, eviction)]
 
-    def evictions(self, rows: list[int], index: int) -> Generator[None, None, list[Eviction]]:
-        """For each of these nodes on which eviction makes room, the best way. The best comes first."""
-        for count, row in enumerate([row for row in rows if row not in self._found], 1):
-            self._found[row] = self._on_node(row, index)
+    def evictions(self, allowed: Mask, index: int) -> Generator[None, None, Iterator[Eviction]]:
+        """For each allowed node on which eviction makes room, the best way. The best comes first."""
+        for count, row in enumerate(np.flatnonzero(allowed & ~self._looked_at).tolist(), 1):
+            self._looked_at[row] = True
+            if (eviction := self._on_node(row, index)) is not None:
+                self._found[row] = eviction
+                insort(self._ranked, eviction)
             if not count % _NODES_PER_TURN:
                 yield
-        if len(rows) > _NODES_PER_TURN:
-            yield
-        return sorted(eviction for row in rows if (eviction := self._found[row]) is not None)
+        return (eviction for eviction in self._ranked if allowed.item(eviction.row))
 
     def _on_node(self, row: int, index: int) -> Eviction | None:
         ledger, context = self._ledger, self._context
