@@ -55,6 +55,38 @@ def test_it_names_a_taken_port_and_a_limit():
     assert "distinct_hosts" in blocked(world).waits_for
 
 
+def test_one_lack_gets_one_sentence():
+    world = World(node("a", ports=(20_000, 20_000)))
+    for wanting, remedy in (
+        (group(cores=5), "needs 5 cores; a has 4 free"),
+        (group(networks=ports(dynamic=2)), "needs a dynamic port; a has none free"),
+        (group(networks=ports(80, host_network="x")), 'needs host network "x" for port "s80"; a does not have that'),
+        (group(2, networks=ports(80)), "needs port s80=80; on a it is in use or reserved"),
+    ):
+        world.run(job(wanting))
+        assert blocked(world).remedy == remedy
+
+
+def test_the_nodes_of_the_jobs_own_pool_are_nearer_than_any_other():
+    world = World(*(node(f"a{n}", node_pool="other") for n in range(40)), node("z", cpu=100, memory=100))
+    world.run(job())
+    assert blocked(world).nearest[0].name == "z"
+
+
+def test_a_system_job_with_no_node_in_reach_says_so_though_its_plan_has_no_failure():
+    world = World(node("a"))
+    assert not world.run(job(type="system", node_pool="gpu")).failures
+    assert blocked(world).remedy == 'needs node pool "gpu"; a has "default"'
+
+
+def test_finished_sysbatch_work_waits_for_no_node():
+    world = World(node("a"))
+    world.run(job(type="sysbatch"))
+    world.report(world.live(), ClientStatus.COMPLETE)
+    world.change_node("a", eligible=False)
+    assert world.why() == []
+
+
 def test_an_empty_cluster_is_the_whole_answer():
     world = World()
     world.run(job())

@@ -4,14 +4,15 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from steppe.model.node import Node
+from steppe.model.node import DEFAULT_HOST_NETWORK, Node
 from steppe.model.record import Record
 from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.intent import Ask
+from steppe.scheduler.ledger import PORT_TAKEN
 from steppe.scheduler.placer import Placer
 from steppe.scheduler.refusals import Refusals
 from steppe.scheduler.rules import SCHEDULABLE, Rule, datacenter_rule, pool_rule, resolve
-from steppe.scheduler.usage import DIMENSIONS
+from steppe.scheduler.usage import CORES, CPU, DIMENSIONS
 from steppe.scheduler.volumes.source import Source, node_state
 from steppe.state.volume_rules import Obstacle
 
@@ -49,8 +50,9 @@ def diagnose(placer: Placer, ask: Ask, refusals: Refusals) -> Diagnosis:
     rules = pool_rule(job.node_pool), datacenter_rule(job.datacenters), SCHEDULABLE, *placer.context.rules
     requirements = _requirements(placer, () if ask.node_id else rules, refusals)
     rows = [fleet.row_of[ask.node_id]] if ask.node_id else _shortlist(placer, rules)
-    near = [NearNode(fleet.nodes[row].id, fleet.nodes[row].name, _lacks(placer, rules, row)) for row in rows]
-    nearest = tuple(sorted(near, key=lambda node: len(node.lacks))[:_NEAREST])
+    lacks, in_pool = {row: _lacks(placer, rules, row) for row in rows}, fleet.mask(rules[0])
+    rows.sort(key=lambda row: (not in_pool.item(row), len(lacks[row])))
+    nearest = tuple(NearNode(fleet.nodes[row].id, fleet.nodes[row].name, lacks[row]) for row in rows[:_NEAREST])
     remedy = "; and ".join(nearest[0].lacks)
     last = next((wanted.text for wanted in reversed(requirements) if wanted.removed), "")
     if refusals.suited.any():
@@ -86,11 +88,15 @@ def _name_of(rule: Rule) -> str:
 
 
 def _shortlist(placer: Placer, rules: tuple[Rule, ...]) -> list[int]:
-    """By how many requirements a node fails, and then by how much it is short. Data is the hardest thing to move."""
+    """By how many requirements a node fails, and then by how much it is short.
+
+    Data is the hardest thing to move, and after it a node from another pool.
+    """
     fleet = placer.ledger.fleet
     distance: Floats = np.zeros(len(fleet.nodes))
     for rule in rules:
         distance += ~fleet.mask(rule)
+    distance += 10 * ~fleet.mask(pool_rule(placer.context.job.node_pool))
     for limit in placer.ranking.limits:
         distance += limit.barrier == OUT
     if placer.needs is not None and placer.needs.obstacle is None:
@@ -119,12 +125,28 @@ def _lacks(placer: Placer, rules: tuple[Rule, ...], row: int) -> tuple[str, ...]
         if limit.barrier.item(row) == OUT:
             only = np.arange(len(limit.barrier)) == row
             lacks.append(f"needs one more node, or a lower count; {node.name} fails {next(iter(limit.reasons(only)))}")
-    if isinstance(ports := placer.ledger.choose_ports(placer.context, node, 0), str) and node.resources.addresses:
-        lacks.append(f"needs free ports; {node.name} has a {ports.removeprefix('network: ')}")
-    for amount, free, unit in zip(_wanted(placer, row), placer.ledger.free(row), _UNITS, strict=True):
-        if free < amount:
-            lacks.append(f"needs {amount:,} {unit}; {node.name} has {max(int(free), 0):,} free")
+    lacks += _lack_of_ports(placer, node)
+    wanted, free = list(_wanted(placer, row)), placer.ledger.free(row)
+    if free[CORES] < wanted[CORES]:  # The CPU that it lacks would come with the cores.
+        wanted[CPU] = 0
+    for amount, left, unit in zip(wanted, free, _UNITS, strict=True):
+        if amount and left < amount:
+            lacks.append(f"needs {amount:,} {unit}; {node.name} has {max(int(left), 0):,} free")
     return tuple(lacks)
+
+
+def _lack_of_ports(placer: Placer, node: Node) -> list[str]:
+    """A missing host network has a sentence of its own."""
+    networks = {address.network for address in node.resources.addresses}
+    if any(
+        resolve(node, ask.port.host_network or DEFAULT_HOST_NETWORK) not in networks for ask in placer.context.ports
+    ):
+        return []
+    if not isinstance(refusal := placer.ledger.choose_ports(placer.context, node, 0), str):
+        return []
+    if refusal.startswith(PORT_TAKEN):
+        return [f"needs port {refusal.removeprefix(PORT_TAKEN)}; on {node.name} it is in use or reserved"]
+    return [f"needs a dynamic port; {node.name} has none free"]
 
 
 def _unmet(rule: Rule, node: Node) -> str:

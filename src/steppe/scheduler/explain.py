@@ -6,13 +6,14 @@ from itertools import count
 
 from steppe.model.alloc import Alloc, ClientStatus, JobKey
 from steppe.model.record import Record, replace
+from steppe.scheduler.context import Context
 from steppe.scheduler.diagnosis import NearNode, Requirement, diagnose
 from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.intent import Ask
 from steppe.scheduler.placer import Placer
 from steppe.scheduler.schedule import Planner, Steps, on_a_still_fleet
 from steppe.state.snapshot import View
-from steppe.state.tables import NODES
+from steppe.state.tables import NODES, SLOTS_BY_JOB
 from steppe.state.volume_waits import alloc_waits
 
 _DIAGNOSES = 50  # For each group. Further replicas are counted with the last one.
@@ -75,6 +76,12 @@ class _Explainer(Planner):
             nearest=found.nearest,
         )
         yield
+
+    def is_homeless(self, context: Context) -> bool:
+        """With no node in reach a system job waits for one, while sysbatch work may simply be done."""
+        if context.selection.metrics.nodes_evaluated:
+            return super().is_homeless(context)
+        return not context.job.is_batch or not self.view.count(SLOTS_BY_JOB, self.job_key)
 
     def _held(self) -> Iterator[Waiting]:
         for held in self.intent.held:

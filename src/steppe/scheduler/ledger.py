@@ -28,6 +28,9 @@ def live_allocs(view: View, job_key: JobKey) -> Peers:
     return peers
 
 
+PORT_TAKEN = "network: reserved port collision "
+
+
 class Ledger:
     def __init__(self, fleet: Fleet, view: View, job_key: JobKey) -> None:
         self.fleet, self.view, self.job_key = fleet, view, job_key
@@ -119,7 +122,7 @@ class Ledger:
                     break
             else:
                 if port.value:
-                    return f"network: reserved port collision {port.label}={port.value}"
+                    return f"{PORT_TAKEN}{port.label}={port.value}"
                 return "network: dynamic port selection failed"
         return tuple(chosen)
 

@@ -94,6 +94,11 @@ class Planner:
             refusals = yield from self.refusals(placer, ask)
             self.failures[ask.group] = refusals.metrics(self.fleet, one_node(base) if ask.node_id else base)
 
+    def is_homeless(self, context: Context) -> bool:
+        """For a system job's group that has no allocation. As in Nomad, having no node in reach is no failure."""
+        unsuited = len(self._unsuited.get(context.group.name, ()))
+        return bool(context.selection.metrics.nodes_evaluated) and unsuited == context.selection.size
+
     def refusals(self, placer: Placer, ask: Ask) -> Steps[Refusals]:
         considered = placer.context.selection.mask
         if ask.node_id:
@@ -153,8 +158,7 @@ class Planner:
             if not group.count or self.ledger.peers[group.name] or group.name in self.failures:
                 continue
             context = make_context(self.fleet, self.view, job, group.name)
-            selection = context.selection
-            if selection.metrics.nodes_evaluated and len(self._unsuited.get(group.name, ())) == selection.size:
+            if self.is_homeless(context):
                 placer = self._placer(context)
                 placer.needs = self._volumes.needs(group, 0) if group.volumes else None
                 yield from self.note_failure(placer, Ask(job, group.name, 0))
