@@ -7,6 +7,7 @@ from steppe.errors import Conflict, Invalid
 from steppe.model.job.placement import Constraint
 from steppe.model.record import replace
 from steppe.server import jobs
+from steppe.server.jobs import revert_job
 from steppe.server.volumes.hooks import volume_conflict
 from steppe.server.volumes.host import delete_claim
 from steppe.specs.jobspec.parse import parse_jobspec
@@ -116,6 +117,8 @@ def test_a_group_is_not_renamed_away_from_its_sticky_data(sim):
     sim.run(renamed)
     sim.wait(20)
     assert [alloc.group for alloc in sim.live("db")] == ["h"]
+    with pytest.raises(Conflict, match='without the data that group "h" keeps'):
+        sim.write(revert_job, ("default", "db"), 0, sim.config)
 
 
 @pytest.mark.parametrize(("mode", "placed"), [("single-node-multi-writer", 2), ("single-node-single-writer", 1)])

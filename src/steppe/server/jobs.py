@@ -107,6 +107,7 @@ def revert_job(
     if prior_version is not None and prior_version != current.version:
         raise Conflict(f"Current job has version {current.version}; enforcing version {prior_version}")
     warnings = admit(tx, wanted, config)
+    check_claims_kept(tx, current, wanted)
     job = derive_version(tx, wanted, replace(wanted, stop=False))
     return replace(receipt(tx, job, Trigger.JOB_REGISTER), warnings=warnings)
 
