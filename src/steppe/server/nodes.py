@@ -16,7 +16,7 @@ from steppe.server.volumes.hooks import node_purged
 from steppe.state.allocs import save_allocs, stop_alloc
 from steppe.state.queries import group_of
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS_BY_NODE, JOBS_BY_TYPE, NODE_POOLS, NODES
+from steppe.state.tables import ALLOCS_BY_NODE, NODE_POOLS, NODES, SYSTEM_JOBS_BY_POOL
 from steppe.state.transaction import Txn
 
 KEPT_EVENTS = 10
@@ -172,9 +172,9 @@ def _lose_contact(tx: Txn, node: Node) -> bool:
 
 
 def _system_jobs(view: View, node: Node) -> list[JobKey]:
-    jobs = (*view.find(JOBS_BY_TYPE, "system"), *view.find(JOBS_BY_TYPE, "sysbatch"))
-    wanted = [job.key for job in jobs if not job.stop and job.node_pool in (node.node_pool, ALL_POOLS)]
-    return wanted + [alloc.job.key for alloc in view.find(ALLOCS_BY_NODE, node.id) if alloc.per_node and alloc.live]
+    wanted = [job.key for pool in (node.node_pool, ALL_POOLS) for job in view.find(SYSTEM_JOBS_BY_POOL, pool)]
+    own = [alloc for alloc in view.find(ALLOCS_BY_NODE, node.id) if alloc.per_node]
+    return wanted + [alloc.job.key for alloc in own if alloc.live or alloc.status is ClientStatus.LOST]
 
 
 def _wake_system_jobs(tx: Txn, node: Node) -> list[str]:

@@ -10,6 +10,7 @@ from steppe.journal.base import Journal, Member
 from steppe.model.alloc import JobKey
 from steppe.model.job.job import Job
 from steppe.model.plan import Plan
+from steppe.model.record import replace
 from steppe.scheduler.explain import Waiting, explain
 from steppe.scheduler.schedule import schedule
 from steppe.server.acl.service import Acls
@@ -37,6 +38,7 @@ from steppe.server.versions import find_job
 from steppe.server.volumes.service import Volumes
 from steppe.server.worker import Worker
 from steppe.specs.agent_config import AgentConfig
+from steppe.state.tables import JOB_VERSIONS, JOBS
 from steppe.state.transaction import Txn
 from steppe.version import VERSION
 from steppe.waiting import first_of
@@ -141,6 +143,9 @@ class Server:
         async with columns.at_least(0) as (fleet, snapshot):
             trial = Txn(snapshot, sources.now_ns(), sources.new_id)
             stored = register_job(trial, job, self.config, privileged=True)
+            if job.is_parent:  # It places nothing itself, so the plan is that of one launch.
+                launch = trial.put(JOBS, replace(stored.job, periodic=None, parameterized_job=None))
+                trial.put(JOB_VERSIONS, launch)
             plan = await columns.paced(schedule(fleet, trial, job.key, stored.eval_id, trial.now_ns, sources.new_id))
         await self.store.flushed()
         return plan, stored.job

@@ -70,7 +70,10 @@ DRAINING_NODES: Index[str, Node] = Index(NODES, lambda node: (node.id,) if node.
 DRAINS: Tally[str, Node] = Tally(NODES, lambda node: ("",) if node.drain else ())
 
 JOBS: Table[JobKey, Job] = Table("jobs", Job, lambda job: (job.namespace, job.id))
-JOBS_BY_TYPE: Index[str, Job] = Index(JOBS, lambda job: (job.type,))
+# The jobs that spread to each node that joins their pool. A launch is for the nodes of its own time, and is not here.
+SYSTEM_JOBS_BY_POOL: Index[str, Job] = Index(
+    JOBS, lambda job: (job.node_pool,) if job.is_system and not (job.stop or job.parent_id) else ()
+)
 JOBS_BY_PARENT: Index[JobKey, Job] = Index(JOBS, lambda job: ((job.namespace, job.parent_id),) if job.parent_id else ())
 # Dispatched jobs, by namespace, parent and idempotency token.
 JOBS_BY_TOKEN: Index[tuple[str, str, str], Job] = Index(

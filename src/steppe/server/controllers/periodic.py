@@ -27,6 +27,8 @@ def force_launch(tx: Txn, key: JobKey) -> Receipt:
         raise Invalid("can't force launch non-periodic job")
     if job.stop:
         raise Conflict(f'job "{job.id}" is stopped')
+    if not job.periodic.enabled:
+        raise Conflict(f'job "{job.id}" sets enabled = false in its periodic block')
     if job.periodic.prohibit_overlap and _has_unfinished_child(tx, job):
         raise Conflict(f'job "{job.id}" sets prohibit_overlap, and a launch is still running')
     time_ns = tx.now_ns
