@@ -1,6 +1,7 @@
 """The things that tasks follow. A value is plain data, and is shared: whoever changes it works on a copy."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 from collections.abc import AsyncGenerator
@@ -29,6 +30,7 @@ from steppe.specs.agent_config import TemplateRetry
 from steppe.waiting import first_of
 
 FILE_POLL_S = 2.0
+REFILL_S = 30.0
 MAX_FILE_BYTES = 16 << 20
 # What each reader may see, or None where it is refused.
 SeenVariables = dict[Reader, tuple[OpenVariable, ...] | None]
@@ -104,10 +106,29 @@ class FromConsul(_Retried):
     def __str__(self) -> str:
         return f"Consul's {self.path.removeprefix('/v1/')}"
 
-    async def follow(self, _: Feed) -> AsyncGenerator[Any, None]:
+    async def follow(self, feed: Feed) -> AsyncGenerator[Any, None]:
+        if feed.known and self.path.startswith(("/v1/health/service/", "/v1/catalog/services")):
+            await self._await_refill(_serving(feed.value))
         async for found in self.consul.follow(self.path, self.params):
             yield found
             await asyncio.sleep(0.05 if self.blocks else 15)
+
+    async def _await_refill(self, had: int) -> None:
+        """A Consul that has just come back lacks the services that have yet to register again, or to be checked."""
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(REFILL_S),
+                contextlib.aclosing(self.consul.follow(self.path, self.params)) as news,
+            ):
+                while _serving(await anext(news)) < had:
+                    await asyncio.sleep(0.05)
+
+
+def _serving(found: Any) -> int:
+    """How many services a list of them names, or how many of one's instances are passing."""
+    if isinstance(found, list):
+        return sum(all(check["Status"] == "passing" for check in entry["Checks"] or ()) for entry in found)
+    return len(found or ())
 
 
 @dataclass(frozen=True)

@@ -111,5 +111,6 @@ def _lifetime_s(secret: Document) -> float:
     items = data["data"] if isinstance(data.get("data"), dict) else data
     with contextlib.suppress(Invalid):
         hint = str(items.get("ttl", ""))
-        return parse_duration(f"{hint}s" if hint.isdigit() else hint) / SECOND_NS * share
+        if (hint_ns := parse_duration(f"{hint}s" if hint.isdigit() else hint)) > 0:  # Zero means that there is none.
+            return hint_ns / SECOND_NS * share
     return REREAD_S * share
