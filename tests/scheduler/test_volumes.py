@@ -10,6 +10,7 @@ from steppe.model.job.volumes import VolumeCreate, VolumeRequest
 from steppe.model.node import NodeStatus, PluginInfo, StaticVolume
 from steppe.model.volume import Access, CsiVolume, HostVolume, VolumeState
 from steppe.model.volume_attachment import Attachment, State
+from steppe.scheduler.ranking import Ranking
 from steppe.state.tables import NODES
 from steppe.state.volumes import ATTACHMENTS, CLAIMS, CSI_VOLUMES, HOST_VOLUMES
 from tests.scheduler.world import World, group, job, node
@@ -261,3 +262,18 @@ def test_a_system_job_has_the_sticky_volume_of_each_node():
             (cpu, "data-a"),
             (cpu, "data-b"),
         ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_kept_sums_of_ranks_and_zones_choose_as_fresh_ones_do(seed, monkeypatch):
+    rng, zones = random.Random(seed), "abcdef"[: 2 + seed]
+    world = World(*(zoned(f"n{n}", rng.choice(zones), most=rng.choice((0, 3))) for n in range(25)))
+    world.put(CSI_VOLUMES, *(disk(f"v[{index}]", rng.choice(zones)) for index in range(150)))
+    world.submit(using(csi(per_alloc=True), count=150))
+    kept = world.plan("web")
+    monkeypatch.setattr(Ranking, "ranks_within", lambda ranking, barrier: ranking.ranks() + barrier)
+    fresh = world.plan("web")
+    assert len(kept.placements) > 25
+    assert [(p.alloc.index, p.alloc.node_id) for p in kept.placements] == [
+        (p.alloc.index, p.alloc.node_id) for p in fresh.placements
+    ]

@@ -72,7 +72,7 @@ class Placer:
             return None
         seat, refusals = self._seat_at_home(ask), 0
         while seat is None and not self._per_node and self.context.selection.size:
-            ranks = self.ranking.ranks() if self._reach is None else self.ranking.ranks() + self._reach
+            ranks = self.ranking.ranks() if self._reach is None else self.ranking.ranks_within(self._reach)
             row = int(ranks.argmax())
             if ranks.item(row) == OUT:
                 break

@@ -1,6 +1,6 @@
 """Every node's score for the next allocation of one group. A placement rescores only its own row."""
 
-from collections import Counter
+from collections import Counter, deque
 from itertools import repeat
 from math import exp
 from typing import Final, TypeVar
@@ -22,6 +22,7 @@ from steppe.state.tables import JOB_VERSIONS, version_key
 
 _LOWEST: Final = float(np.finfo(np.float64).min)
 _COARSE: Final = 2.0**20
+_BARRIERS_KEPT: Final = 4
 
 N = TypeVar("N", float, Floats)
 
@@ -51,6 +52,7 @@ class Ranking:
         self._spread_term: Floats | None = None
         self.limits = [Distinct(limit, fleet, ledger.peers) for limit in limits_of(context.job, context.group)]
         self.refused: dict[int, str] = {}  # Rows that have the amounts but not the ports or cores, and why.
+        self._within: deque[tuple[Floats, Floats]] = deque(maxlen=_BARRIERS_KEPT)
         self._after_wave: tuple[Floats, Floats]
         self._score_all()
 
@@ -92,6 +94,7 @@ class Ranking:
         if not self._context.job.is_system:
             self._siblings.update({row: self._siblings.get(row, 0) + 1 for row in rows})
             self._fit[rows], self._mean[rows] = (column[: len(rows)] for column in self._after_wave)
+            self._within.clear()
 
     def ranks(self) -> Floats:
         """By row, higher is better, and OUT where the group cannot go. It may be shared: do not change it."""
@@ -105,6 +108,16 @@ class Ranking:
             self._spreads.demote(ranks)
         for limit in self.limits:
             ranks = ranks + limit.barrier
+        return ranks
+
+    def ranks_within(self, barrier: Floats) -> Floats:
+        """`ranks` plus a barrier that never changes. Replicas take turns among a few, so the sums are kept up."""
+        if self._spreads is not None or self.limits:
+            return self.ranks() + barrier
+        for known, ranks in self._within:
+            if known is barrier:
+                return ranks
+        self._within.append((barrier, ranks := self._mean + barrier))
         return ranks
 
     def shortages(self, free: Floats) -> list[tuple[int, Mask]]:
@@ -140,7 +153,8 @@ class Ranking:
     def refuse(self, row: int, reason: str) -> None:
         """Rules a row out until something on it changes."""
         self.refused[row] = reason
-        self._total[row] = self._mean[row] = OUT
+        self._total[row] = OUT
+        self._set_mean(row, OUT)
 
     def rescore(self, row: int) -> None:
         if self.refused:
@@ -150,7 +164,8 @@ class Ranking:
         cpu -= self.cpu_on(row)
         memory -= wanted.memory_mb
         if cpu < 0 or memory < 0 or disk < wanted.disk_mb or (context.cores and cores < context.cores):
-            self._total[row] = self._mean[row] = OUT
+            self._total[row] = OUT
+            self._set_mean(row, OUT)
             return
         slope = self._fleet.slope
         slack = exp(cpu * slope.item(CPU, row)) + exp(memory * slope.item(MEMORY, row))
@@ -164,7 +179,7 @@ class Ranking:
             total, terms = total + affinity, terms + 1
         total += context.selection.barrier.item(row)
         if self._spreads is None:
-            self._mean[row] = total / terms
+            self._set_mean(row, total / terms)
         else:
             self._total[row], self._terms[row] = total, terms
 
@@ -184,6 +199,11 @@ class Ranking:
             if term is not None:
                 total, terms = total + term, terms + 1
         return NodeScore(self._fleet.nodes[row].id, total / terms, fit, *others)
+
+    def _set_mean(self, row: int, mean: float) -> None:
+        self._mean[row] = mean
+        for barrier, ranks in self._within:
+            ranks[row] = mean + barrier.item(row)
 
     def _fit_of(self, free: Floats, slope: Floats, cpu: Floats | int) -> Floats:
         slack: Floats = np.exp((free[CPU] - cpu) * slope[CPU])

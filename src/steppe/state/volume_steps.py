@@ -268,7 +268,9 @@ def _may_fence(view: View, volume: CsiVolume, link: Attachment, now_ns: int) -> 
 
 def next_fence_ns(view: View, key: VolumeKey) -> int | None:
     """When time alone will fence one of the volume's attachments."""
-    volume, links = view.get(CSI_VOLUMES, key), view.find(ATTACHMENTS_BY_VOLUME, key)
+    if not (links := view.find(ATTACHMENTS_BY_VOLUME, key)):
+        return None
+    volume = view.get(CSI_VOLUMES, key)
     stranded = (
         link for link in links if link.state is State.NEEDS_FENCE and not is_unheard(view, volume, link.node_id)
     )
