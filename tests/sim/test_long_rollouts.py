@@ -121,3 +121,36 @@ def test_a_system_version_that_was_never_healthy_anywhere_is_not_stable(sim):
     sim.drain("n1")
     sim.wait(30)
     assert not sim.deployment("web").active and not sim.job("web").stable
+
+
+def test_a_system_deployment_succeeds_without_a_node_that_is_full_and_fills_it_later(sim):
+    sim.add_node("n2", memory=200)
+    sim.run(job("other"))
+    sim.wait(30)
+    sim.add_node("n1")
+    sim.run(job("agent", kind="system"))
+    sim.wait(3)
+    before = sim.deployment("agent")
+    sim.write(nodes.evaluate_node, "n2")
+    sim.wait(1)
+    assert sim.deployment("agent") == before and before.groups["g"].desired_total == 1
+    sim.wait(30)
+    assert sim.deployment("agent").status == "successful" and sim.job("agent").stable
+    assert [waiting.state for waiting in sim.why("agent")] == ["blocked"]
+    sim.stop("other")
+    sim.wait(30)
+    assert sorted(alloc.node_id for alloc in sim.live("agent")) == ["n1", "n2"]
+
+
+def test_a_system_deployment_does_not_wait_for_nodes_that_a_limit_rules_out(sim):
+    sim.add_nodes("n1", "n2", meta={"rack": "a"})
+    sim.run(job("agent", kind="system", group=block("constraint", distinct_property="${meta.rack}")))
+    sim.wait(30)
+    assert len(sim.live("agent")) == 1 and sim.deployment("agent").status == "successful"
+
+
+def test_a_system_deployment_that_fits_nowhere_waits(sim):
+    sim.add_node("n1", memory=100)
+    sim.run(job("agent", kind="system"))
+    sim.wait(30)
+    assert sim.deployment("agent").status == "running"

@@ -7,6 +7,7 @@ from typing import Final, TypeVar
 import numpy as np
 
 from steppe.model.alloc import JobKey
+from steppe.model.deployment import Deployment
 from steppe.model.evaluation import Wait
 from steppe.model.job.job import Job
 from steppe.model.metrics import Metrics
@@ -18,10 +19,11 @@ from steppe.scheduler.intent import Ask, Intent
 from steppe.scheduler.ledger import Ledger
 from steppe.scheduler.placer import SHORTEST_WAVE, Placer
 from steppe.scheduler.reconcile.job import reconcile
+from steppe.scheduler.reconcile.rollout import without_nodes
 from steppe.scheduler.refusals import Refusals, find_refusals, one_node
 from steppe.scheduler.terrain import FleetTerrain
 from steppe.scheduler.volumes.needs import Volumes
-from steppe.state.queries import job_ref
+from steppe.state.queries import job_ref, latest_deployment
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, JOBS
 from steppe.state.volume_rules import Obstacle
@@ -181,7 +183,7 @@ class Planner:
             updates=tuple(updates),
             restores=tuple(intent.restores),
             forgets=tuple(intent.forgets),
-            deployment=intent.deployment,
+            deployment=self._deployment(job),
             wake_at_ns=intent.wake_at_ns,
             failures={
                 group: replace(metrics, coalesced_failures=queued.get(group, 1) - 1)
@@ -191,6 +193,19 @@ class Planner:
             waits_for=tuple(sorted(self._waits)),
             counts=self._counts(job),
         )
+
+    def _deployment(self, job: Job | None) -> Deployment | None:
+        """As in Nomad, a system job's deployment does not wait for a node that has nothing of it and cannot take it."""
+        if job is None or not job.is_system or not (self._unplaced or self._unsuited):
+            return self.intent.deployment
+        stored = latest_deployment(self.view, job)
+        deployment = self.intent.deployment or stored
+        if deployment is None or not deployment.active:
+            return self.intent.deployment
+        refused = (ask for asks in (*self._unplaced.values(), *self._unsuited.values()) for ask in asks)
+        closed = Counter(ask.group for ask in refused if not (ask.replaces or ask.reschedules or ask.canary))
+        deployment = without_nodes(deployment, closed)
+        return None if deployment == stored else deployment
 
     def _counts(self, job: Job | None) -> dict[str, Counts]:
         counts = dict(self.intent.counts)

@@ -1,5 +1,6 @@
 """The deployment that governs a job's newest version, and the phase that it puts each group in."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from steppe.model.deployment import Deployment, DeploymentStatus, GroupRollout, running_description
@@ -16,7 +17,9 @@ def deployment_for(
 ) -> Deployment | None:
     """Each version gets one deployment. It is `stored` itself unless it is new or its totals have changed."""
     if stored is not None and stored.job.version == job.version:
-        return _with_totals(stored, surveys) if job.is_system and stored.active else stored
+        if job.is_system and stored.active:
+            return _with_totals(stored, {survey.name: survey.rollout_size for survey in surveys})
+        return stored
     groups = {
         survey.name: _rollout(survey, update)
         for survey in surveys
@@ -34,6 +37,12 @@ def deployment_for(
         create_time_ns=now_ns,
         modify_time_ns=now_ns,
     )
+
+
+def without_nodes(deployment: Deployment, closed: Counter[str]) -> Deployment:
+    """Takes some nodes off each group's total. A group that no node takes keeps waiting for all of them."""
+    totals = {name: (g.desired_total - closed[name]) or g.desired_total for name, g in deployment.groups.items()}
+    return _with_totals(deployment, totals)
 
 
 def phase_of(deployment: Deployment | None, group: str) -> Phase:
@@ -64,9 +73,8 @@ def _rollout(survey: Survey, update: UpdateStrategy) -> GroupRollout:
     )
 
 
-def _with_totals(deployment: Deployment, surveys: list[Survey]) -> Deployment:
+def _with_totals(deployment: Deployment, totals: dict[str, int]) -> Deployment:
     """Nodes come and go while a system job rolls out."""
-    totals = {survey.name: survey.rollout_size for survey in surveys}
     groups = {
         name: replace(rollout, desired_total=totals[name], desired_canaries=min(rollout.desired_canaries, totals[name]))
         for name, rollout in deployment.groups.items()
