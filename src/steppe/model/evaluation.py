@@ -58,6 +58,7 @@ class Evaluation(Record, frozen=True):
     next_id: str = ""
     blocked_id: str = ""
     waits_for: tuple[Wait, ...] = ()
+    demand: str = ""  # Blocked evaluations with the same one fit, or do not fit, alike. Empty for one of a kind.
     failures: dict[str, Metrics] = {}  # By group.
     queued: dict[str, int] = {}
     snapshot_index: int = 0

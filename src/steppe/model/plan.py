@@ -50,6 +50,7 @@ class Plan(Record, frozen=True):
     failures: dict[str, Metrics] = {}
     queued: dict[str, int] = {}  # Replicas that found no place, by group.
     waits_for: tuple[Wait, ...] = ()
+    demand: str = ""  # As in `Evaluation`.
     counts: dict[str, Counts] = {}
 
     @property

@@ -14,6 +14,7 @@ from steppe.model.metrics import Metrics
 from steppe.model.plan import Counts, Placement, Plan
 from steppe.model.record import replace
 from steppe.scheduler.context import Context, make_context
+from steppe.scheduler.demand import Demand
 from steppe.scheduler.fleet import Fleet
 from steppe.scheduler.intent import Ask, Intent
 from steppe.scheduler.ledger import Ledger
@@ -71,6 +72,7 @@ class Planner:
         self._unplaced: dict[str, list[Ask]] = {}
         self._unsuited: dict[str, list[Ask]] = {}  # A system job's asks for nodes where it does not belong after all.
         self._waits: set[Wait] = set()
+        self._demand = Demand()
 
     def run(self) -> Steps[Plan]:
         terrain = FleetTerrain(self.ledger)
@@ -145,6 +147,7 @@ class Planner:
             return
         self._unplaced.setdefault(ask.group, []).append(ask)
         self._waits |= {Wait.NODES, Wait.CAPACITY} if placer.needs is None else set(Wait)
+        self._demand.add(placer, ask)
         yield from self.note_failure(placer, ask)
 
     def _suits(self, placer: Placer, ask: Ask) -> bool:
@@ -191,6 +194,7 @@ class Planner:
             },
             queued=queued,
             waits_for=tuple(sorted(self._waits)),
+            demand=self._demand.name,
             counts=self._counts(job),
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections import Counter
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from steppe.model.alloc import JobKey
@@ -32,7 +32,11 @@ class Delivery:
 
 
 class Broker:
-    """Gives out evaluations by priority and then by age, with one in flight for each job."""
+    """Gives out evaluations by priority and then by age, with one in flight for each job.
+
+    Blocked evaluations with the same demand stand in a line. A change wakes only the first, and the next has its turn
+    when that one leaves. Otherwise each job that ends would have a whole queue of batch jobs planned again.
+    """
 
     def __init__(self, view: View, sources: Sources) -> None:
         self._sources = sources
@@ -47,14 +51,15 @@ class Broker:
         self._wait_index: dict[JobKey, int] = {}
         self._blocked: dict[JobKey, Evaluation] = {}
         self._asleep: dict[Wait, dict[str, None]] = {wait: {} for wait in Wait}
+        self._lines: dict[str, OrderedDict[str, None]] = {}  # By demand.
         self._changed_at = dict.fromkeys(Wait, 0)
         self._serial = 0
         self._has_work = asyncio.Event()
         self._paused = _is_paused(view)
-        for job_key in view.groups(OPEN_EVALS):
-            self._wait_index[job_key] = view.index
-            for evaluation in view.find(OPEN_EVALS, job_key):
-                self._observe(evaluation)
+        stored = [each for job_key in view.groups(OPEN_EVALS) for each in view.find(OPEN_EVALS, job_key)]
+        for evaluation in sorted(stored, key=lambda each: each.create_index):
+            self._wait_index[evaluation.job_key] = view.index
+            self._observe(evaluation)
         self._wake(Wait.NODES)  # What changed under the last leader is not known.
 
     def counts(self) -> dict[str, int]:
@@ -117,6 +122,10 @@ class Broker:
         self._open[evaluation.id] = evaluation
         if evaluation.status is EvalStatus.BLOCKED:
             self._blocked[evaluation.job_key] = evaluation
+            if known is not None and known.demand != evaluation.demand:
+                self._leave_line(known)
+            if evaluation.demand:
+                self._lines.setdefault(evaluation.demand, OrderedDict())[evaluation.id] = None
             self._put_to_sleep(evaluation)
         elif known is None and evaluation.wait_until_ns:
             self._after((evaluation.wait_until_ns - self._sources.now_ns()) / SECOND_NS, evaluation.id)
@@ -134,10 +143,24 @@ class Broker:
             if self._blocked[evaluation.job_key].id == eval_id:
                 del self._blocked[evaluation.job_key]
             self._rouse(eval_id)
+            self._leave_line(evaluation)
+
+    def _is_first(self, blocked: Evaluation) -> bool:
+        return not blocked.demand or next(iter(self._lines[blocked.demand])) == blocked.id
+
+    def _leave_line(self, blocked: Evaluation) -> None:
+        if not blocked.demand:
+            return
+        line, was_first = self._lines[blocked.demand], self._is_first(blocked)
+        del line[blocked.id]
+        if not line:
+            del self._lines[blocked.demand]
+        elif was_first:  # The next was ready as early as this one, so no newcomer takes its room.
+            self._enqueue(next(iter(line)), max(self._changed_at[wait] for wait in _waits(blocked)))
 
     def _put_to_sleep(self, blocked: Evaluation) -> None:
         self._rouse(blocked.id)
-        if blocked.id not in self._queued:
+        if blocked.id not in self._queued and self._is_first(blocked):
             for wait in _waits(blocked):
                 self._asleep[wait][blocked.id] = None
 
@@ -149,7 +172,7 @@ class Broker:
         for eval_id in list(self._asleep[wait]):
             self._enqueue(eval_id)
 
-    def _enqueue(self, eval_id: str) -> None:
+    def _enqueue(self, eval_id: str, ready_index: int = 0) -> None:
         evaluation = self._open[eval_id]
         if eval_id in self._queued or self._is_in_flight(evaluation):
             return
@@ -158,7 +181,8 @@ class Broker:
         self._queued.add(eval_id)
         self._wait_index[evaluation.job_key] = self._index  # The worker must also see the change that woke it.
         # By when it became ready, so that old blocked evaluations that wake again and again starve no new one.
-        heapq.heappush(self._ready, (-evaluation.priority, self._index, evaluation.create_index, eval_id))
+        rank = -evaluation.priority, ready_index or self._index, evaluation.create_index, eval_id
+        heapq.heappush(self._ready, rank)
         self._has_work.set()
 
     def take(self) -> Delivery | None:

@@ -124,6 +124,7 @@ def _close(tx: Txn, evaluation: Evaluation, plan: Plan) -> None:
         status=EvalStatus.COMPLETE,
         description="",
         waits_for=(),
+        demand="",
         failures=plan.failures,
         queued={group: plan.queued.get(group, 0) for group in plan.counts},
         snapshot_index=plan.snapshot_index,
@@ -133,7 +134,7 @@ def _close(tx: Txn, evaluation: Evaluation, plan: Plan) -> None:
 
 
 def _block(tx: Txn, job: Job, evaluation: Evaluation, plan: Plan, others: list[Evaluation]) -> Evaluation:
-    unmet = {"failures": plan.failures, "queued": plan.queued, "waits_for": plan.waits_for}
+    unmet = {"failures": plan.failures, "queued": plan.queued, "waits_for": plan.waits_for, "demand": plan.demand}
     standing = next((e for e in (evaluation, *others) if e.status is EvalStatus.BLOCKED), None)
     if standing is None or (standing is not evaluation and standing.job_modify_index != job.job_modify_index):
         return add_eval(

@@ -1,0 +1,90 @@
+"""Jobs that wait for the same thing stand in a line."""
+
+import pytest
+
+from steppe.server import worker
+from tests.sim.cluster import block, job
+
+APART = block("constraint", operator="distinct_hosts", value="true")
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The job of each evaluation that was planned."""
+    jobs, schedule = [], worker.schedule
+    monkeypatch.setattr(worker, "schedule", lambda *call: jobs.append(call[2][1]) or schedule(*call))
+    return jobs
+
+
+def queue_up(sim, size):
+    names = [f"work{size - n}" for n in range(size)]  # Their names sort against their order.
+    for name in names:
+        sim.run(job(name, kind="batch", run_s=10))
+    return names
+
+
+def test_a_queue_runs_in_order_at_a_few_evaluations_for_each_job(sim, planned):
+    sim.add_node("n1", memory=256)
+    names = queue_up(sim, 30)
+    sim.wait(400)
+    assert [alloc.job.id for alloc in sim.starts] == names
+    assert len(planned) < 5 * len(names)
+
+
+def test_a_new_leader_keeps_the_order(sim):
+    sim.add_node("n1", memory=128)
+    names = queue_up(sim, 6)
+    sim.crash_server()
+    sim.wait(200)
+    assert [alloc.job.id for alloc in sim.starts] == names
+
+
+def test_one_new_node_takes_the_whole_line(sim):
+    names = queue_up(sim, 10)
+    sim.add_node("n1")
+    sim.wait(5)
+    assert sorted(alloc.job.id for alloc in sim.starts) == sorted(names)
+
+
+@pytest.mark.parametrize("leave", ["stop", "purge", "change"])
+def test_the_line_moves_on_without_its_first(sim, leave):
+    first, second = queue_up(sim, 2)
+    if leave == "change":
+        sim.run(job(first, kind="batch", memory=9000))
+    else:
+        sim.stop(first, purge=leave == "purge")
+    sim.wait(5)
+    sim.add_node("n1")
+    sim.wait(5)
+    assert [alloc.job.id for alloc in sim.starts] == [second]
+
+
+@pytest.mark.parametrize(
+    "stuck",
+    [
+        {"memory": 9000},
+        {"cpu": 9000},
+        {"top": 'datacenters = ["nowhere"]'},
+        {"group": block("constraint", attribute="${meta.gpu}", value="yes")},
+        {"group": block("ephemeral_disk", size=10**8)},
+        {"group": 'network {\nmode = "cni/none"\n}'},
+        {"group": 'volume "v" {\ntype = "host"\nsource = "none"\n}'},
+    ],
+    ids=str,
+)
+def test_a_job_does_not_wait_behind_one_that_needs_something_else(sim, stuck):
+    sim.run(job("stuck", **stuck))
+    sim.run(job("plain"))
+    sim.add_node("n1")
+    sim.wait(5)
+    assert (sim.places("stuck"), sim.places("plain")) == ({}, {0: "n1"})
+
+
+def test_a_job_does_not_wait_behind_one_that_only_its_own_replicas_keep_out(sim):
+    sim.add_node("n1", memory=384)
+    sim.run(job("first", 2, group=APART))
+    sim.run(job("filler", 2))
+    sim.run(job("second", group=APART))
+    sim.stop("filler")
+    sim.wait(30)
+    assert (sim.places("first"), sim.places("second")) == ({0: "n1"}, {0: "n1"})
