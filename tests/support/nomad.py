@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from tests.support import needs
-from tests.support.cluster import free_port, until
+from tests.support.cluster import free_port, unmount_under, until
 
 
 @functools.cache
@@ -57,6 +57,7 @@ def agent(home, settings="", *, client=False):
         for helper in helpers:
             with contextlib.suppress(psutil.Error):
                 helper.kill()
+        unmount_under(home.resolve())  # Each task's secrets are on a tmpfs.
 
 
 def register_nodes(address, rpc_port, nodes):
