@@ -13,7 +13,7 @@ from steppe.rpc.volumes import NodeAction, NodeCall
 from steppe.server.keyring.service import Keyring
 from steppe.server.store import Store
 from steppe.server.volumes import outcomes, sealing
-from steppe.server.volumes.remote import Controller, Locks, Remote
+from steppe.server.volumes.remote import AnswerLost, Controller, Locks, Remote
 from steppe.state.transaction import Txn
 from steppe.state.volume_rules import twins_of
 from steppe.state.volume_steps import Action, Step
@@ -184,7 +184,7 @@ def _record_failure(tx: Txn, key: VolumeKey, step: Step, error: SteppeError) -> 
     failure = Failure(step.action.value, str(error), final)
     if step.link is not None:
         late = {Action.ATTACH: _UNANSWERED, Action.DETACH: {Code.DEADLINE_EXCEEDED}}.get(step.action, set())
-        outcomes.record_failure(tx, step, failure, code in late)
+        outcomes.record_failure(tx, step, failure, code in late or (bool(late) and isinstance(error, AnswerLost)))
     elif (volume := tx.get(CSI_VOLUMES, key)) is not None:
         if volume.state is VolumeState.DELETING and not volume.external_id and is_refusal(error):
             tx.delete(CSI_VOLUMES, key)  # It was never made.

@@ -72,7 +72,7 @@ class Keeper:
     async def run(self) -> None:
         try:
             with self._store.on_durable(self._notice):
-                await self._store.write(outcomes.doubt_attaches)
+                await self._store.write(outcomes.doubt_calls)
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._sweep_forever())
                     tasks.create_task(self._watch_connections())

@@ -6,7 +6,7 @@ from typing import Final
 from steppe.model.evaluation import Trigger
 from steppe.model.record import SECOND_NS, replace
 from steppe.model.volume import Failure, VolumeKey
-from steppe.model.volume_attachment import Attachment, Event, State, advance
+from steppe.model.volume_attachment import LETTING_GO, Attachment, Event, State, advance
 from steppe.rpc.volumes import NodeVolume
 from steppe.server.evals import wake_jobs
 from steppe.state.allocs import save_allocs, stop_alloc
@@ -95,13 +95,15 @@ def _with_mount(link: Attachment, alloc_id: str, **changes: object) -> Attachmen
     return replace(link, mounts=tuple(replace(m, **changes) if m.alloc_id == alloc_id else m for m in link.mounts))
 
 
-def doubt_attaches(tx: Txn) -> None:
-    """The last leader may have had a call in flight for any of these."""
-    attaching = [link for link in tx.ordered(ATTACHMENTS) if _may_be_attaching(link)]
-    tx.put_all(ATTACHMENTS, [replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) for link in attaching])
+def doubt_calls(tx: Txn) -> None:
+    """The last leader may have had an attach or a detach in flight for any of these."""
+    called = [link for link in tx.ordered(ATTACHMENTS) if _may_be_in_a_call(link)]
+    tx.put_all(ATTACHMENTS, [replace(link, doubt_until_ns=tx.now_ns + DOUBT_NS) for link in called])
 
 
-def _may_be_attaching(link: Attachment) -> bool:
+def _may_be_in_a_call(link: Attachment) -> bool:
+    if link.state in LETTING_GO:  # A late detach would take the disk from the node's next task.
+        return link.by_controller
     return link.state is State.ATTACHING or (link.attach_again and not all(mount.published for mount in link.mounts))
 
 

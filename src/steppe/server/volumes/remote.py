@@ -26,6 +26,10 @@ CALL_TIMEOUT_S = 120
 SLACK_S = 30  # For the node's own waits, so that the plugin's deadline comes first.
 
 
+class AnswerLost(PluginError):
+    """The way to the plugin's node broke. Unlike a plugin that is down, this one may still be at work."""
+
+
 class Locks:
     """One lock for each key, kept only while somebody wants it."""
 
@@ -152,7 +156,7 @@ class Remote:
         try:
             answer = await self.ask(node_id, method, order)
         except SteppeError as error:
-            raise PluginError(Code.UNAVAILABLE, str(error)) from None
+            raise AnswerLost(Code.UNAVAILABLE, str(error)) from None
         if answer.code:
             raise PluginError(Code(answer.code), answer.text)
         return answer.message
