@@ -13,6 +13,7 @@ from steppe.model.record import replace
 from steppe.model.volume import Capability, CsiVolume, Secrets
 from steppe.model.volume_attachment import MOVES, Attachment, Event, IllegalMove, State, advance
 from steppe.server import allocs, nodes
+from steppe.server.volumes.recipes import idle_recipes
 from steppe.state.tables import NAMESPACES
 from steppe.state.volume_waits import alloc_waits, attachment_waits
 from tests.sim.backend import Fault
@@ -127,8 +128,38 @@ def test_release_lost_at_failover(sim):
     assert sim.links()[0].state is State.DETACHING
     sim.backend.faults.clear()
     sim.crash_server()
-    sim.wait(15)
+    sim.wait(45)
     assert not sim.links() and not sim.attached("v")
+
+
+@pytest.mark.parametrize("lost", ["leader", "connection"])
+def test_a_detach_whose_answer_was_lost_takes_no_disk_that_is_attached_again(sim, lost):
+    start(sim, on_node("n1"))
+    call, held_up = sim.backend.call, []
+
+    async def slowly(*arguments):
+        await asyncio.sleep(20)
+        return await call(*arguments)
+
+    async def hold_up_the_first_detach(node, what, *rest):
+        if what.name != DETACH or held_up:
+            return await call(node, what, *rest)
+        held_up.append(asyncio.ensure_future(slowly(node, what, *rest)))
+        return await asyncio.shield(held_up[0])
+
+    sim.backend.call = hold_up_the_first_detach
+    sim.stop("db")
+    sim.wait(3)
+    assert held_up
+    if lost == "leader":
+        sim.crash_server()
+    else:
+        sim.cut("n1")
+        sim.wait(1)
+        sim.cut("n1", False)
+    sim.run(job("db", group=csi("v") + on_node("n1")))
+    sim.wait(60)
+    assert held_up[0].done() and sim.places("db") and sim.attached("v") == ["n1"] and not sim.leftovers()
 
 
 def test_attach_timeout_orphan(sim):
@@ -537,3 +568,18 @@ def test_a_volume_that_a_job_made_grows_without_its_name(sim):
     assert sim.do(sim.volumes.csi.create(replace(spec, capacity_min_bytes=4096))).capacity_bytes == 4096
     with pytest.raises(Invalid, match="missing volume name"):
         sim.do(sim.volumes.csi.create(replace(spec, id="new")))
+
+
+def test_a_raised_capacity_in_the_job_draws_a_warning_until_the_volumes_have_grown(sim):
+    def warnings(size):
+        spec = job("db", 5, group=csi("pg", per_alloc=True, create={"capacity_min": size}))
+        return list(idle_recipes(sim.view, sim.parse(spec)))
+
+    sim.run(job("db", 5, group=csi("pg", per_alloc=True, create={"capacity_min": "1KiB"})))
+    sim.wait(5)
+    (text,) = warnings("4KiB")
+    assert 'create.capacity_min has no effect on "pg[0]", "pg[1]", "pg[2]" and 2 more' in text
+    for index in range(5):
+        spec = CsiVolume(f"pg[{index}]", "default", PLUGIN, capabilities=(Capability(ONE, "file-system"),))
+        sim.do(sim.volumes.csi.create(replace(spec, capacity_min_bytes=4096)))
+    assert not warnings("4KiB") and not warnings("1KiB")

@@ -6,6 +6,7 @@ from typing import Any
 from steppe.errors import Invalid
 from steppe.model.cluster import DEFAULT, Namespace
 from steppe.model.job.job import Job
+from steppe.server.volumes.recipes import idle_recipes
 from steppe.specs.agent_config import AgentConfig
 from steppe.specs.job.decode import decode_job
 from steppe.specs.job.support import unsupported
@@ -55,7 +56,12 @@ def admit(view: View, job: Job, config: AgentConfig) -> str:
         _check_same_kind(old, job)
     elif job.dispatched:
         raise Invalid("job can't be submitted with 'Dispatched' set")
-    return "\n".join(filter(None, (verdict.warning_text, _oversubscription_warning(view, job))))
+    return "\n".join(filter(None, (verdict.warning_text, idle_settings(view, job))))
+
+
+def idle_settings(view: View, job: Job) -> str:
+    """Warnings of what does nothing in this cluster, for a job that is admitted."""
+    return "\n".join(filter(None, (_oversubscription_warning(view, job), *idle_recipes(view, job))))
 
 
 def check_limits(job: Job, config: AgentConfig) -> None:

@@ -11,6 +11,7 @@ from steppe.api.views.common import Json
 from steppe.api.views.volumes import claim_document, host_volume_document
 from steppe.model.job.placement import Constraint
 from steppe.model.volume import Capability, HostVolume, StickyClaim
+from steppe.server.volumes.checks import idle_host_settings
 from steppe.server.volumes.host import delete_claim, find_host_volume
 from steppe.state.snapshot import View
 from steppe.state.volumes import CLAIMS
@@ -77,22 +78,25 @@ def _spec(call: Call, body: HostVolumeBody) -> HostVolume:
     )
 
 
-def _written(call: Call, volume: HostVolume) -> Json:
+def _written(call: Call, spec: HostVolume, volume: HostVolume, *, creating: bool) -> Json:
     # Clients wait past this index for the volume to be ready, and it is ready already.
     call.index = volume.modify_index - 1
-    return {"Volume": host_volume_document(call.view, volume), "Warnings": ""}
+    warnings = "\n".join(idle_host_settings(spec, volume, creating=creating))
+    return {"Volume": host_volume_document(call.view, volume), "Warnings": warnings}
 
 
 @ROUTES.put("/v1/volume/host/create", "Create a host volume", in_namespace("host-volume-create", source=Source.BODY))
 async def create(call: Call, body: HostVolumeRequest) -> Json:
-    return _written(call, await call.server.volumes.host.create(_spec(call, body.volume)))
+    spec = _spec(call, body.volume)
+    return _written(call, spec, await call.server.volumes.host.create(spec), creating=True)
 
 
 @ROUTES.put(
     "/v1/volume/host/register", "Register a path as a volume", in_namespace("host-volume-register", source=Source.BODY)
 )
 async def register(call: Call, body: HostVolumeRequest) -> Json:
-    return _written(call, await call.server.volumes.host.register(_spec(call, body.volume)))
+    spec = _spec(call, body.volume)
+    return _written(call, spec, await call.server.volumes.host.register(spec), creating=False)
 
 
 @ROUTES.get("/v1/volume/host/{volume}", "Read a host volume", in_namespace("host-volume-read"))

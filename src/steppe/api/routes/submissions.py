@@ -18,7 +18,7 @@ from steppe.errors import Invalid
 from steppe.model.cluster import DEFAULT
 from steppe.model.history import Submission
 from steppe.model.job.job import Job
-from steppe.server.admission import judge, read_job
+from steppe.server.admission import idle_settings, judge, read_job
 from steppe.server.jobs import register_job
 from steppe.server.services.notes import without_consul
 from steppe.specs.job.decode import decode_job
@@ -106,7 +106,8 @@ async def plan(call: Call, body: PlanRequest) -> Json:
         may_see=lambda ns: call.may(ns, READ_THEIR_JOBS),
     )
     call.index = call.view.index
-    warnings = (validate_job(job).warning_text, without_consul(call.view, job, call.server.config))
+    view, config = call.view, call.server.config
+    warnings = (validate_job(job).warning_text, idle_settings(view, job), without_consul(view, job, config))
     return document | {"Warnings": "\n\n".join(filter(None, warnings)), "Index": call.index}
 
 

@@ -53,6 +53,22 @@ def idle_settings(volume: CsiVolume, *, creating: bool) -> list[str]:
     return [f'volume "{volume.id}": {name} has no effect: {why}' for name, value in idle.items() if value]
 
 
+def idle_host_settings(spec: HostVolume, stored: HostVolume, *, creating: bool) -> list[str]:
+    """As `idle_settings`. One that only repeats what is so, as in a volume that was read and sent back, is not idle."""
+    idle: dict[str, object]
+    if creating:
+        idle = {"host_path": spec.host_path not in ("", stored.host_path)}
+        idle["capacity"] = spec.capacity_bytes not in (0, stored.capacity_bytes)
+        why = "the plugin chooses it; `volume register` takes one"
+    else:
+        idle = {"plugin_id": spec.plugin_id not in ("", stored.plugin_id)}
+        if not stored.plugin_id:
+            idle |= {"capacity_min": spec.capacity_min_bytes, "capacity_max": spec.capacity_max_bytes}
+            idle["parameters"] = spec.parameters
+        why = "no plugin makes or deletes a registered volume; `volume create` takes one"
+    return [f'volume "{stored.name}": {name} has no effect: {why}' for name, value in idle.items() if value]
+
+
 def check_host_volume(volume: HostVolume) -> None:
     check_name("volume name", volume.name)
     _check_capabilities(volume.capabilities, HOST_MODES)
