@@ -8,7 +8,7 @@ from steppe.csi.protocol import Code
 from steppe.errors import Conflict, Unavailable
 from steppe.model.cluster import Namespace
 from steppe.model.record import replace
-from steppe.model.volume import Secrets
+from steppe.model.volume import CsiVolume, Secrets
 from steppe.server import nodes
 from steppe.server.allocs import replace_alloc
 from steppe.server.snapshots.archive import write_archive
@@ -16,11 +16,11 @@ from steppe.server.snapshots.restore import restore
 from steppe.state.invariants import violations
 from steppe.state.tables import NAMESPACES
 from steppe.state.volume_waits import alloc_waits
-from steppe.state.volumes import ROLL_CALL
+from steppe.state.volumes import HOST_VOLUMES, ROLL_CALL
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
 from tests.sim.journal import SlowJournal
-from tests.sim.storage import MANY, StorageCluster, csi, host, on_node
+from tests.sim.storage import MANY, PLUGIN, StorageCluster, csi, host, on_node
 
 DETACH = "ControllerUnpublishVolume"
 
@@ -220,6 +220,89 @@ def test_a_mount_that_an_empty_server_disowned_is_finished_after_the_restore(sim
     go_back(sim, file)
     sim.wait(120)
     assert sim.places("db") and len(sim.allocs("db")) == 1 and not sim.leftovers()
+
+
+def register(sim, name, like):
+    spec = CsiVolume(name, "default", PLUGIN, external_id=like.external_id, capabilities=like.capabilities)
+    sim.do(sim.volumes.csi.register(spec))
+
+
+def test_a_volume_that_was_registered_again_on_the_empty_cluster_is_still_in_doubt(sim):
+    file, volume = run_and_save(sim, exit_s=45), sim.volume("v")
+    sim.add_node("n2")
+    move_to(sim, "n2")
+    lose_all_state(sim)
+    sim.wait(15)
+    register(sim, "v", volume)
+    go_back(sim, file)
+    sim.wait(2)
+    sim.write(replace_alloc, sim.live("db")[0].id)
+    sim.wait(150)
+    assert sim.places("db") == {0: "n1"} and not sim.leftovers()
+
+
+def test_a_disk_that_a_node_has_under_a_later_name_gets_no_second_writer():
+    with StorageCluster(attaches=False) as sim:
+        sim.add_nodes("n1", "n2")
+        volume, file = sim.csi_volume("v"), save(sim)
+        sim.do(sim.volumes.csi.deregister(volume.key, force=False))
+        register(sim, "renamed", volume)
+        sim.run(job("later", group=csi("renamed") + on_node("n2")))
+        sim.wait(15)
+        sim.backend.faults["NodeUnpublishVolume"] = Fault(Code.INTERNAL)
+        lose_all_state(sim)
+        go_back(sim, file)
+        sim.run(job("db", group=csi("v") + on_node("n1")))
+        sim.wait(150)
+        assert not sim.places("db") and "waits for node n2" in alloc_waits(sim.view, sim.live("db")[0])[0]
+        sim.backend.faults.clear()
+        sim.wait(60)
+        assert sim.places("db") == {0: "n1"} and not sim.leftovers()
+
+
+def test_an_empty_cluster_does_not_finish_a_deletion_on_a_later_disk(sim):
+    sim.csi_volume("v")
+    sim.backend.faults["DeleteVolume"] = Fault(Code.INTERNAL, times=1)
+    with pytest.raises(Unavailable):
+        sim.do(sim.volumes.csi.delete(("default", "v"), Secrets()))
+    file = save(sim)
+    sim.wait(5)
+    sim.csi_volume("v")
+    lose_all_state(sim)
+    go_back(sim, file)
+    sim.wait(90)
+    assert list(sim.backend.disks) == ["v"] and not sim.leftovers()
+    sim.do(sim.volumes.csi.delete(("default", "v"), Secrets()))
+    assert not sim.backend.disks
+
+
+def test_a_host_volume_outlasts_a_namesake_that_the_snapshot_was_deleting(sim):
+    spec = job("db", group=host("pg", per_alloc=True, create={"on_purge": "delete"}), exit_s=5)
+    sim.run(spec)
+    sim.wait(15)
+    sim.stop("db", purge=True)
+    file = save(sim)
+    sim.wait(30)
+    sim.run(spec)
+    sim.wait(15)
+    (later,) = sim.view.ordered(HOST_VOLUMES)
+    go_back(sim, file)
+    sim.wait(30)
+    sim.run(spec)
+    sim.wait(30)
+    assert sim.places("db") and sim.live("db")[0].volumes[0].volume_id == later.id and not sim.leftovers()
+
+
+def test_a_restore_names_each_disk_that_gives_way_to_a_namesake(sim, caplog):
+    first, folder = sim.csi_volume("v"), sim.host_volume("data", "n1")
+    file = save(sim)
+    sim.do(sim.volumes.csi.deregister(first.key, force=False))
+    sim.do(sim.volumes.csi.create(replace(first, name="second", context={})))
+    sim.do(sim.volumes.host.delete("default", folder.id, force=False))
+    later = sim.host_volume("data", "n1")
+    go_back(sim, file)
+    assert 'disk "second"' in caplog.text and later.host_path in caplog.text
+    assert 'disk "v"' not in caplog.text and folder.host_path not in caplog.text
 
 
 def pause(sim):

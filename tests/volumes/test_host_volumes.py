@@ -1,14 +1,20 @@
 """Host volumes on a real agent."""
 
+import asyncio
 import json
 import os
 import stat
+import types
 from pathlib import Path
 
 import pytest
 
+from steppe.client.volumes.host import HostVolumes
 from steppe.client.volumes.preparing import pin_sub_path, unpin_all
 from steppe.errors import Invalid
+from steppe.model.record import replace
+from steppe.model.volume import HostVolume
+from steppe.specs.agent_files import load_agent_config
 from tests.support.cluster import ApiError, Cluster, job_text, until
 
 PLUGIN = """#!/bin/sh
@@ -122,3 +128,53 @@ def test_a_sub_path_cannot_leave_its_volume(tmp_path, sub_path):
         pin_sub_path(root, sub_path, tmp_path / "pins" / "0", create=True)
     unpin_all(tmp_path / "pins")
     assert not list(outside.iterdir())
+
+
+def test_a_restored_deletion_spares_a_later_volume_of_that_name(tmp_path):
+    plugin = tmp_path / "plugins" / "array"
+    plugin.parent.mkdir()
+    plugin.write_text(PLUGIN)
+    plugin.chmod(0o755)
+    state = types.SimpleNamespace(put=lambda *_: None, delete=lambda *_: None, flush=lambda: asyncio.sleep(0))
+    settings = {"data_dir": str(tmp_path), "client": {"host_volume_plugin_dir": str(plugin.parent)}}
+    node = HostVolumes(types.SimpleNamespace(config=load_agent_config([], settings)[0], state=state, allocs={}))
+    old, new = (HostVolume(each, "default", "pg", "n1", plugin_id="array") for each in ("old", "new"))
+
+    async def story():
+        await node._plugins.fingerprint()
+        path = (await node.make(new)).path
+        assert not (await node.delete(replace(old, host_path=path))).error
+        assert Path(path).is_dir()
+        assert not (await node.delete(new)).error
+        assert not Path(path).exists()
+
+    asyncio.run(story())
+
+
+def test_a_setting_that_does_nothing_draws_a_warning(cluster, tmp_path):
+    def warnings(verb, **fields):
+        return cluster.put(f"volume/host/{verb}", {"Volume": {"NodeID": cluster.server.node_id, **fields}})["Warnings"]
+
+    text = warnings("create", Name="idle-1", HostPath=str(tmp_path), CapacityBytes=5)
+    assert "host_path has no effect" in text and "capacity has no effect" in text
+    text = warnings("register", Name="idle-2", HostPath=str(tmp_path), PluginID="mkdir", Parameters={"mode": "0700"})
+    assert "plugin_id has no effect" in text and "parameters has no effect" in text
+    assert not warnings("register", Name="idle-3", HostPath=str(tmp_path), CapacityBytes=5)
+    assert not warnings("create", **create(cluster, "idle-4", PluginID="array", RequestedCapacityMinBytes=5))
+
+
+def test_a_create_block_that_differs_from_its_volume_draws_a_warning(cluster):
+    def warnings(create):
+        group = f'volume "v" {{\n type = "host"\n source = "grown"\n per_alloc = true\n create {{\n{create}\n}}\n}}'
+        body = {"Job": cluster.parse(job_text("grown", group=group))}
+        planned, ran = (cluster.put(path, body)["Warnings"] for path in ("job/grown/plan", "jobs"))
+        assert planned == ran
+        cluster.running("grown")
+        return ran
+
+    assert not warnings('plugin_id = "array"\n capacity_min = "2KiB"')
+    assert not warnings('plugin_id = "array"\n capacity_min = "1KiB"')
+    text = warnings('plugin_id = "array"\n capacity_min = "3KiB"')
+    assert 'capacity_min has no effect on "grown[0]"' in text and "volume create" in text
+    assert "plugin_id has no effect" in warnings("")
+    cluster.stop_job("grown", purge=True)

@@ -91,7 +91,7 @@ class HostVolumes:
             if not alloc.exited and any(bound.volume_id == volume.id for bound in alloc.alloc.volumes):
                 return HostVolumeResult(error=f"the tasks of allocation {alloc.alloc.id[:8]} have not exited")
         try:
-            if volume.plugin_id:
+            if volume.plugin_id and not self._has_namesake(volume):
                 await self._plugins.delete(self._volumes.get(volume.id, volume))
         except (Invalid, OSError) as error:
             return HostVolumeResult(error=str(error))
@@ -100,3 +100,8 @@ class HostVolumes:
         self._client.state.delete(BUCKET, volume.id)
         await self._client.state.flush()
         return HostVolumeResult()
+
+    def _has_namesake(self, volume: HostVolume) -> bool:
+        """A restored snapshot may repeat an old deletion, and a plugin may give a name the same path each time."""
+        name = volume.namespace, volume.name
+        return volume.id not in self._volumes and any((v.namespace, v.name) == name for v in self._volumes.values())

@@ -1,5 +1,6 @@
 """A restore moves no disk, so what the cluster knows of disks outlasts it."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from steppe.model.alloc import VolumeKind
@@ -20,8 +21,10 @@ from steppe.state.volumes import (
     ATTACHMENTS_BY_NODE,
     ATTACHMENTS_BY_VOLUME,
     CLAIMS,
+    CLAIMS_BY_VOLUME,
     CSI_VOLUMES,
     HOST_VOLUMES,
+    HOST_VOLUMES_BY_NAME,
     HOST_VOLUMES_BY_NODE,
     ROLL_CALL,
 )
@@ -32,7 +35,7 @@ Volume = TypeVar("Volume", CsiVolume, HostVolume)
 def with_disks_of(present: Snapshot, saved: Snapshot, now_ns: int) -> Snapshot:
     """The saved state, with the present attachments, the volumes and claims that it lacks, and what those need."""
     tx = transaction_at(saved, saved.index + 1)
-    known = {volume.key for volume in present.rows(CSI_VOLUMES) if not volume.restored_ns}
+    known = {volume.key for volume in present.rows(CSI_VOLUMES) if _is_tracked(present, saved, volume)}
     ended = [link.key for link in saved.rows(ATTACHMENTS) if link.volume_key in known]
     tx.replay(ATTACHMENTS, [], ended)
     tx.replay(ATTACHMENTS, list(present.rows(ATTACHMENTS)), [])
@@ -51,12 +54,44 @@ def with_disks_of(present: Snapshot, saved: Snapshot, now_ns: int) -> Snapshot:
     return tx.finish()[0]
 
 
+def displaced_disks(present: View, saved: View, merged: View) -> Iterator[str]:
+    """Where two disks had one name, only one keeps its record. An operator may want the other."""
+    for view in (present, saved):
+        for csi in view.rows(CSI_VOLUMES):
+            if _has_data(csi) and csi.external_id != merged.need(CSI_VOLUMES, csi.key).external_id:
+                yield f'disk "{csi.external_id}" of plugin "{csi.plugin_id}" is no longer volume {"/".join(csi.key)}'
+    for host in present.rows(HOST_VOLUMES):
+        if _has_data(host) and merged.get(HOST_VOLUMES, host.id) is None:
+            yield f"{host.host_path} on node {host.node_id} is no longer host volume {host.namespace}/{host.name}"
+
+
+def _has_data(volume: CsiVolume | HostVolume) -> bool:
+    return volume.state is VolumeState.READY
+
+
+def _is_tracked(present: View, saved: View, volume: CsiVolume) -> bool:
+    """Whether the present attachments tell all. A volume that was registered anew knows nothing of its past."""
+    old = saved.get(CSI_VOLUMES, volume.key)
+    if old is None or _prevails(present, volume, old):
+        return not volume.restored_ns
+    return not volume.restored_ns and old.create_time_ns == volume.create_time_ns
+
+
+def _prevails(present: View, volume: CsiVolume, saved: CsiVolume) -> bool:
+    """One that has outlived its deletion, or was made again, must not be deleted now."""
+    attached = any(link.holds for link in present.find(ATTACHMENTS_BY_VOLUME, volume.key))
+    return saved.state is VolumeState.DELETING or (attached and _disk(saved) != _disk(volume))
+
+
 def _keep_csi_volumes(tx: Txn, present: View) -> None:
+    for volume in list(tx.rows(CSI_VOLUMES)):
+        if volume.state is VolumeState.DELETING and present.get(CSI_VOLUMES, volume.key) is None:
+            # Its external ID, or its name, may since have gone to a disk with new data.
+            state = VolumeState.READY if volume.external_id else VolumeState.PENDING
+            maker = volume.maker and replace(volume.maker, job_id="")
+            tx.replay(CSI_VOLUMES, [replace(volume, state=state, maker=maker, failure=None)], [])
     for volume in present.rows(CSI_VOLUMES):
-        saved = tx.get(CSI_VOLUMES, volume.key)
-        attached = any(link.holds for link in present.find(ATTACHMENTS_BY_VOLUME, volume.key))
-        # One that has outlived its deletion, or was made again, must not be deleted now.
-        if saved is None or saved.state is VolumeState.DELETING or (attached and _disk(saved) != _disk(volume)):
+        if (saved := tx.get(CSI_VOLUMES, volume.key)) is None or _prevails(present, volume, saved):
             _keep_volume(tx, present, CSI_VOLUMES, volume)
 
 
@@ -66,10 +101,13 @@ def _disk(volume: CsiVolume) -> tuple[str, str]:
 
 def _keep_host_volumes(tx: Txn, present: View) -> None:
     for volume in present.rows(HOST_VOLUMES):
-        saved = tx.get(HOST_VOLUMES, volume.id)
-        namesakes = tx.find(HOST_VOLUMES_BY_NODE, volume.node_id)
-        is_new = all((each.namespace, each.name) != (volume.namespace, volume.name) for each in namesakes)
-        if is_new or (saved is not None and saved.state is VolumeState.DELETING):
+        named = tx.find(HOST_VOLUMES_BY_NAME, (volume.namespace, volume.name))
+        namesakes = [each for each in named if each.node_id == volume.node_id]
+        if all(each.state is VolumeState.DELETING for each in namesakes):
+            for each in namesakes:
+                if each.id != volume.id:
+                    tx.replay(CLAIMS, [], [claim.key for claim in tx.find(CLAIMS_BY_VOLUME, each.id)])
+                    tx.replay(HOST_VOLUMES, [], [each.id])
             _keep_volume(tx, present, HOST_VOLUMES, volume)
 
 

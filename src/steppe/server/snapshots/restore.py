@@ -9,7 +9,8 @@ from typing import IO, TYPE_CHECKING
 
 from steppe.errors import Invalid, Unavailable
 from steppe.server.snapshots.archive import read_archive
-from steppe.server.snapshots.disks import with_disks_of
+from steppe.server.snapshots.disks import displaced_disks, with_disks_of
+from steppe.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from steppe.server.server import Server
@@ -31,8 +32,17 @@ async def restore(server: Server, file: IO[bytes]) -> int:
         raise Invalid(f"the snapshot could not be decrypted, so nothing was restored: {error}") from None
     now_ns = server.sources.now_ns()
     above_index = max(saved.index, now_ns // NS_PER_INDEX)
-    index = await server.store.replace_all(lambda present: with_disks_of(present, saved, now_ns), above_index)
+    displaced: list[str] = []
+
+    def merge(present: Snapshot) -> Snapshot:
+        merged = with_disks_of(present, saved, now_ns)
+        displaced.extend(displaced_disks(present, saved, merged))
+        return merged
+
+    index = await server.store.replace_all(merge, above_index)
     log.warning("restored the snapshot of index %d; the index is now %d", saved.index, index)
+    for sentence in displaced:
+        log.warning("%s, since another has that name. Its data was not touched; register it to use it", sentence)
     server.clients.ask_to_register_again()
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(server.ready(), READY_WITHIN_S)

@@ -17,11 +17,18 @@ from steppe.rpc.volumes import LIST_VOLUMES, HeldVolume
 from steppe.state.snapshot import View
 from steppe.state.tables import ALLOCS, NODES
 from steppe.state.transaction import Txn
-from steppe.state.volume_doubt import possible_holder, unheard_nodes
+from steppe.state.volume_doubt import is_unheard, possible_holder, unheard_nodes
 from steppe.state.volume_invariants import clashes
 from steppe.state.volume_rules import any_controller, attaches, uses_by
 from steppe.state.volume_steps import describe_use, mount_for
-from steppe.state.volumes import ATTACHMENTS, ATTACHMENTS_BY_NODE, CSI_VOLUMES, CSI_VOLUMES_IN_DOUBT, ROLL_CALL
+from steppe.state.volumes import (
+    ATTACHMENTS,
+    ATTACHMENTS_BY_NODE,
+    CSI_VOLUMES,
+    CSI_VOLUMES_BY_EXTERNAL_ID,
+    CSI_VOLUMES_IN_DOUBT,
+    ROLL_CALL,
+)
 
 if TYPE_CHECKING:
     from steppe.server.server import Server
@@ -54,12 +61,22 @@ async def _ask(server: Server, node: Node) -> None:
             held = ()
         view = server.store.snapshot
         for each in held:
+            if _hides_a_disk_in_doubt(view, node, each):
+                raise Unavailable(f'it is yet to unmount disk "{each.external_id}" as volume "{each.volume_id}"')
             # A new record leads to a detach, so it takes more than a node's word that it runs the plugin.
             if _volume_in_doubt(view, each) and not view.get(ATTACHMENTS, (each.namespace, each.volume_id, node.id)):
                 server.volumes.remote.need_node_plugin(node.id, each.plugin_id)
         await server.store.write(_take_answer, node.id, held)
     except SteppeError as error:
         log.warning("the volumes of node %s are not known yet: %s", node.name, error)
+
+
+def _hides_a_disk_in_doubt(view: View, node: Node, held: HeldVolume) -> bool:
+    """The disk was registered under another ID since. No record can stand for that mount, so the node undoes it."""
+    key = held.namespace, held.volume_id
+    if is_unheard(view, view.get(CSI_VOLUMES, key), node.id) or view.get(ATTACHMENTS, (*key, node.id)):
+        return False
+    return any(each.restored_ns for each in view.find(CSI_VOLUMES_BY_EXTERNAL_ID, (held.plugin_id, held.external_id)))
 
 
 def _in_doubt(view: View) -> list[CsiVolume]:
