@@ -23,6 +23,17 @@ def test_the_delay_between_tries_follows_its_function(sim, function, delays):
     assert gaps_s(sim)[:6] == delays
 
 
+def test_a_service_that_completes_by_itself_is_replaced_after_a_pause(sim):
+    sim.add_node("n1")
+    sim.run(job("web", group=block("reschedule", attempts=0, unlimited=False)))
+    sim.wait(20)
+    sim.end(sim.live("web")[0], ClientStatus.COMPLETE)
+    sim.wait(2)
+    assert not sim.live("web") and "ended by themselves" in sim.why("web")[0].waits_for
+    sim.wait(5)
+    assert sim.places("web")
+
+
 def test_a_retry_avoids_the_node_on_which_it_failed(sim):
     sim.add_nodes("n1", "n2")
     sim.run(job("web"))

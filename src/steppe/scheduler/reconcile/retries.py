@@ -4,9 +4,11 @@ from steppe.model.alloc import Reschedule
 from steppe.model.job.group import TaskGroup
 from steppe.model.job.job import Job
 from steppe.model.job.policies import ReschedulePolicy
+from steppe.model.record import SECOND_NS
 from steppe.model.slot import Ending
 
 KEPT_WHEN_UNLIMITED = 5
+PAUSE_AFTER_COMPLETION_NS = 5 * SECOND_NS
 _NEVER = ReschedulePolicy(unlimited=False)
 
 

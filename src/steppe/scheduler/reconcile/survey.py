@@ -96,8 +96,11 @@ class Survey:
             return (Occupant.MAY_STILL_RUN, stopped_ns) if stopped_ns > self.now_ns else (Occupant.VACATED, 0)
         if ending.outcome is Outcome.STOPPED or not self.is_same_work(ending.job, target):
             return Occupant.VACATED, 0
+        if ending.outcome is Outcome.COMPLETE and target.is_batch:
+            return Occupant.DONE, 0
         if ending.outcome is Outcome.COMPLETE:
-            return Occupant.DONE if target.is_batch else Occupant.VACATED, 0
+            again_ns = ending.time_ns + retries.PAUSE_AFTER_COMPLETION_NS
+            return (Occupant.JUST_ENDED, again_ns) if again_ns > self.now_ns else (Occupant.VACATED, 0)
         retry_ns = retries.retry_at_ns(retries.policy_of(target, self.group_in(target)), ending)
         if retry_ns is None:
             return Occupant.OUT_OF_RETRIES, 0

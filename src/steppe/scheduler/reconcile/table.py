@@ -12,6 +12,7 @@ class Occupant(StrEnum):
     VACATED = auto()  # Its allocation was lost or taken away, or ended before the job was changed.
     MAY_STILL_RUN = auto()  # Lost, and stop_on_client_after has not passed.
     DONE = auto()
+    JUST_ENDED = auto()  # A service that completed. Replaced at once, one that always does so would spin.
     RETRY_DUE = auto()
     RETRY_LATER = auto()
     OUT_OF_RETRIES = auto()
@@ -59,6 +60,7 @@ ACTIONS: Final = {
     Occupant.VACATED: _always(Action.PLACE),
     Occupant.MAY_STILL_RUN: _always(Action.WAIT),
     Occupant.DONE: _always(Action.KEEP),
+    Occupant.JUST_ENDED: _always(Action.WAIT),
     Occupant.RETRY_DUE: _always(Action.RETRY),
     Occupant.RETRY_LATER: _always(Action.WAIT),
     Occupant.OUT_OF_RETRIES: _always(Action.WAIT),
