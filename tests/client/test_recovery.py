@@ -12,7 +12,7 @@ from steppe.rpc.allocs import COLLECT_ALL, COLLECT_ALLOC, NODE_META, MetaChange
 from steppe.rpc.nodes import Orders
 from steppe.server import nodes
 from steppe.state.tables import OPEN_EVALS
-from tests.client.rig import NO_RETRIES, job, kinds, task, until, wait_for
+from tests.client.rig import NO_RETRIES, hook, job, kinds, task, until, wait_for
 from tests.support.cluster import Cluster, end_processes_under, job_text
 from tests.support.cluster import until as poll
 
@@ -162,6 +162,27 @@ async def test_a_full_disk_collects_what_has_exited(bare):
     alloc = await bare.run(job(task("t", "mkdir -p local/a/b; chmod 500 local/a"), kind="batch"), "complete")
     await until("a collection", lambda: not client.allocs)
     assert not bare.folder(alloc).exists()
+
+
+async def test_a_tree_of_any_depth_is_collected(bare, tmp_path):
+    await bare.start_server()
+    client = await bare.start_client()
+    (kept := tmp_path / "kept").mkdir()
+    (kept / "file").touch()
+    script = f"for _ in 1 2; do p=$(printf 'd/%.0s' $(seq 600)); mkdir -p $p && cd $p; done && ln -s {kept} link"
+    alloc = await bare.run(job(task("t", script), kind="batch"), "complete")
+    await until("the servers to know", lambda: client.allocs[alloc.id].stored.settled)
+    await bare.call(alloc, COLLECT_ALLOC, alloc.id)
+    assert not bare.folder(alloc).exists() and (kept / "file").exists()
+
+
+async def test_a_poststop_task_waits_for_no_server_before_its_turn(rig):
+    alloc = await rig.run(job(task(), task("after", "true", hook("poststop"))))
+    await rig.stop_client()
+    await rig.gateway.close()
+    client = await rig.start_client(wait=False)
+    await until("its setup", lambda: alloc.id in client.allocs and client.allocs[alloc.id].tasks["t"].had_turn)
+    assert "Waiting" not in [event.type for event in client.allocs[alloc.id].tasks["after"].state.events]
 
 
 async def test_dynamic_metadata_overrides_the_file_and_lasts(bare):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import stat
+import subprocess
 import types
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from steppe.errors import Invalid
 from steppe.model.record import replace
 from steppe.model.volume import HostVolume
 from steppe.specs.agent_files import load_agent_config
+from tests.support import needs
 from tests.support.cluster import ApiError, Cluster, job_text, until
 
 PLUGIN = """#!/bin/sh
@@ -178,3 +180,18 @@ def test_a_create_block_that_differs_from_its_volume_draws_a_warning(cluster):
     assert 'capacity_min has no effect on "grown[0]"' in text and "volume create" in text
     assert "plugin_id has no effect" in warnings("")
     cluster.stop_job("grown", purge=True)
+
+
+def test_deleting_a_volume_erases_nothing_that_is_mounted_in_it(cluster, tmp_path):
+    needs.root()
+    volume = create(cluster, "nested")
+    (inside := Path(volume["HostPath"], "archive")).mkdir()
+    (tmp_path / "precious").touch()
+    subprocess.run(["mount", "--bind", tmp_path, inside], check=True)
+    try:
+        reply = cluster.request("DELETE", f"volume/host/{volume['ID']}")
+        assert (tmp_path / "precious").exists() and reply.status == 400 and "still mounted" in reply.text
+    finally:
+        subprocess.run(["umount", inside], check=True)
+    cluster.delete(f"volume/host/{volume['ID']}")
+    assert not inside.parent.exists()

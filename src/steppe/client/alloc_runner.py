@@ -176,6 +176,8 @@ class AllocRunner:
 
     async def await_turn(self, task: TaskRunner) -> None:
         """Returns when `task` may be prepared and started."""
+        if lifecycle.stage(task.task) == lifecycle.POSTSTOP:  # Until then, it would wrongly say that it lacks a server.
+            await self.changes.until(lambda: self._has_turn(task))
         if not task.seen_alive and (self.alloc.volumes or not self.job.is_system) and not self.client.has_orders:
             task.waiting_for("a server to confirm that this allocation is still wanted")
             await self.client.changes.until(lambda: self.client.has_orders)

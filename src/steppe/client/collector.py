@@ -70,7 +70,7 @@ class Collector:
                 return
             try:
                 await asyncio.to_thread(runner.folder.destroy)
-            except (OSError, RecursionError) as error:
+            except OSError as error:
                 raise SteppeError(f"cannot remove {runner.folder.root}: {error}") from None
             self._client.forget(runner)
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import shutil
-import stat
+import uuid
 from pathlib import Path
 
 from steppe.client.drivers.paths import folder_beneath, open_child
@@ -115,12 +115,31 @@ def remove_tree(root: Path) -> None:
         raise Conflict(f"{root} is kept, because {mounts[0]} is still mounted; unmount it")
     try:
         shutil.rmtree(root)
-    except PermissionError:  # Without root, a folder that a task made read-only must be opened up first.
-        for folder, children, _ in os.walk(root):
-            for child in children:
-                if stat.S_ISDIR(os.lstat(path := os.path.join(folder, child)).st_mode):
-                    os.chmod(path, PRIVATE)
+    except (PermissionError, RecursionError):
+        _flatten(root)
         shutil.rmtree(root)
+
+
+def _flatten(root: Path) -> None:
+    """Moves every folder to the top, since a task may nest them to any depth, or close them to an agent not root."""
+    with folder_beneath(root.parent, (root.name,)) as top:
+        names = _opened_folders(top)
+        while names:
+            folder = open_child(top, names.pop(), create=False)
+            try:
+                for child in _opened_folders(folder):
+                    names.append(uuid.uuid4().hex)
+                    os.rename(child, names[-1], src_dir_fd=folder, dst_dir_fd=top)
+            finally:
+                os.close(folder)
+
+
+def _opened_folders(parent: int) -> list[str]:
+    with os.scandir(parent) as entries:
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    for name in names if os.geteuid() != 0 else ():
+        os.chmod(name, PRIVATE, dir_fd=parent)
+    return names
 
 
 def mounts_under(root: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from steppe.client.hooks import NodeContext
 from steppe.client.volumes.host_plugins import MKDIR, HostPlugins
 from steppe.client.volumes.turns import Turns
 from steppe.client.waiting import Changes
-from steppe.errors import Invalid
+from steppe.errors import Conflict, Invalid
 from steppe.model.record import replace
 from steppe.model.volume import HostVolume
 from steppe.rpc.volumes import HostVolumeResult
@@ -93,7 +93,7 @@ class HostVolumes:
         try:
             if volume.plugin_id and not self._has_namesake(volume):
                 await self._plugins.delete(self._volumes.get(volume.id, volume))
-        except (Invalid, OSError) as error:
+        except (Conflict, Invalid, OSError) as error:
             return HostVolumeResult(error=str(error))
         self._volumes.pop(volume.id, None)
         self._unrestored.discard(volume.id)

@@ -1,16 +1,15 @@
 """Plugins that make host volumes: the built-in `mkdir`, and programs that follow Nomad's protocol."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import os
-import shutil
 import signal
 from pathlib import Path
 
 import msgspec
 
+from steppe.client.folders import remove_tree
 from steppe.errors import Invalid
 from steppe.model.volume import HostVolume
 from steppe.rpc.volumes import HostVolumeResult
@@ -62,8 +61,7 @@ class HostPlugins:
 
     async def delete(self, volume: HostVolume) -> None:
         if volume.plugin_id == MKDIR:
-            with contextlib.suppress(FileNotFoundError):
-                await asyncio.to_thread(shutil.rmtree, volume.host_path or self._volumes / volume.id)
+            await asyncio.to_thread(remove_tree, Path(volume.host_path or self._volumes / volume.id))
         else:
             await self._operate("delete", volume, {"CREATED_PATH": volume.host_path})
 
