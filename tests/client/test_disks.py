@@ -50,6 +50,15 @@ async def test_a_sticky_disk_outlasts_a_stop_of_its_job(rig):
     assert (rig.folder(second) / "t" / "local" / "seen").read_text().split() == [first.id, second.id]
 
 
+async def test_a_task_says_when_its_sticky_disk_was_left_behind(rig):
+    first = await rig.run(job("ephemeral_disk {\n sticky = true\n}", task("t", SCRIPT)))
+    second = await move(rig, first)
+    await rig.start_client("n2")
+    await rig.store.write(nodes.set_eligibility, first.node_id, False)
+    third = await move(rig, second)
+    assert "Empty Disk" in kinds(third) and "Empty Disk" not in kinds(first) + kinds(second)
+
+
 @pytest.mark.parametrize("route", ["n1 n1", "n1 n2", "n2 n2", "n2 n3", "n2 n1"])
 async def test_a_sticky_disk_is_not_lost_with_a_successor_that_never_started(rig, route):
     script = f"trap '' INT; echo $NOMAD_ALLOC_ID >> local/seen; echo up; {wait_for('go')}"

@@ -72,6 +72,9 @@ class _DiskHook(AllocHook):
                 return
         if owner.group.ephemeral_disk.migrate:
             await self._migrate()
+        else:
+            where = f"that of allocation {owner.alloc.previous_id[:8]} is on another node, or was collected"
+            owner.event("Empty Disk", f"Starting with an empty ephemeral disk: {where}")
 
     def _take_from(self, source: Path) -> None:
         for path in _kept_paths(self.owner):
