@@ -6,7 +6,7 @@ from steppe.errors import Conflict, Unavailable
 from steppe.model.alloc import ClientStatus
 from steppe.server.volumes.host import delete_claim
 from steppe.state.volumes import CLAIMS, HOST_VOLUMES
-from tests.sim.cluster import NOTICED_S, job
+from tests.sim.cluster import NOTICED_S, block, job
 from tests.sim.storage import StorageCluster, host
 
 DATA = host("data", sticky=True)
@@ -118,3 +118,9 @@ def test_a_job_makes_each_host_volume_once_across_a_crash(sim, on_purge, left):
     sim.stop("db", purge=True)
     sim.wait(10)
     assert sum(len(node.host_volumes) for node in sim.nodes.values()) == left and not sim.leftovers()
+
+
+@pytest.mark.parametrize(("canary", "sticky"), [(1, True), (0, True), (1, False)])
+def test_canaries_beside_a_sticky_ephemeral_disk_draw_a_warning(sim, canary, sticky):
+    spec = job("db", group=block("update", canary=canary) + block("ephemeral_disk", sticky=sticky))
+    assert ("empty ephemeral_disk" in sim.run(spec).warnings) == bool(canary and sticky)

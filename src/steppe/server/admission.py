@@ -61,7 +61,17 @@ def admit(view: View, job: Job, config: AgentConfig) -> str:
 
 def idle_settings(view: View, job: Job) -> str:
     """Warnings of what does nothing in this cluster, for a job that is admitted."""
-    return "\n".join(filter(None, (_oversubscription_warning(view, job), *idle_recipes(view, job))))
+    warnings = _oversubscription_warning(view, job), *_disk_warnings(job), *idle_recipes(view, job)
+    return "\n".join(filter(None, warnings))
+
+
+def _disk_warnings(job: Job) -> list[str]:
+    return [
+        f'Group "{group.name}": a canary starts with an empty ephemeral_disk, so sticky and migrate do not keep '
+        "the data of the replica that it replaces"
+        for group in job.task_groups
+        if (group.ephemeral_disk.sticky or group.ephemeral_disk.migrate) and group.update and group.update.canary
+    ]
 
 
 def check_limits(job: Job, config: AgentConfig) -> None:
