@@ -23,6 +23,8 @@ from steppe.scheduler.rules import (
     Reader,
     Rule,
     datacenter_rule,
+    driver_state,
+    plugin_segments,
     pool_rule,
     resolve,
 )
@@ -32,8 +34,8 @@ from steppe.state.tables import ALLOCS, JOB_VERSIONS, NODE_LOADS, NODES
 from steppe.state.transaction import Commit
 
 _COLUMNS_KEPT: Final = 128
+_COLUMNS_MADE_AHEAD: Final = 24
 _SELECTIONS_KEPT: Final = 128
-_UNSETTLED_LOADS: Final = 2000
 _TIE_ORDER: Final = attrgetter("name", "id")
 
 
@@ -78,8 +80,8 @@ class Fleet:
 
     @property
     def is_far_behind(self) -> bool:
-        """Whether to settle before anyone asks. That moves all rows, so it waits for a share of them to change."""
-        return len(self._changed_nodes) * 32 > len(self.nodes) or len(self._changed_loads) > _UNSETTLED_LOADS
+        """Whether to settle while nodes still join. That moves all rows, so it waits for a share of them to change."""
+        return len(self._changed_nodes) * 32 > len(self.nodes)
 
     def advance(self, view: View, commits: Iterable[Commit]) -> None:
         """Follows `commits`, which lead from this fleet's index to that of `view`. Older ones are passed over."""
@@ -176,6 +178,7 @@ class Fleet:
         present = [node for node in changed.values() if node is not None]
         if present:
             stale |= self._write_rows(present)
+            self._make_columns_ahead(present)
         self._changed_loads.update(changed)
         for key in [key for key, column in self._columns.entries.items() if column.bloated]:
             del self._columns.entries[key]
@@ -213,6 +216,14 @@ class Fleet:
             for column in self._columns.entries.values():
                 changed |= column.update(row, node)
         return changed
+
+    def _make_columns_ahead(self, nodes: list[Node]) -> None:
+        """Jobs will ask for the drivers and plugins that nodes offer, and a new column is a pass over the fleet."""
+        offered: set[tuple[str, Reader]] = {(name, driver_state) for node in nodes for name in node.drivers}
+        offered |= {(name, plugin_segments) for node in nodes for name in node.csi_nodes}
+        for name, read in offered:
+            if len(self._columns.entries) < _COLUMNS_MADE_AHEAD:
+                self.column(name, read)
 
     def _list_static_volumes(self, old: Node | None, new: Node | None) -> None:
         if old is not None:

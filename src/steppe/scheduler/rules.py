@@ -13,6 +13,7 @@ from steppe.model.matching import matches
 from steppe.model.node import DEFAULT_HOST_NETWORK, Node
 
 Reader = Callable[[Node, Any], Hashable]
+Segments = tuple[tuple[str, str], ...]
 
 DISTINCT_HOSTS: Final = "distinct_hosts"
 DISTINCT_PROPERTY: Final = "distinct_property"
@@ -75,7 +76,7 @@ def datacenter_rule(patterns: tuple[str, ...]) -> Rule:
 def group_rules(job: Job, group: TaskGroup, *, running: bool = False) -> tuple[Rule, ...]:
     """In the order in which a refusal is attributed. What is `running` may stay while its driver is unwell."""
     rules = _constraint_rules(job.constraints)
-    rules += [Rule("missing drivers", _driver_state, task.driver, _is_usable, running) for task in group.tasks]
+    rules += [Rule("missing drivers", driver_state, task.driver, _is_usable, running) for task in group.tasks]
     rules += _constraint_rules(group.constraints)
     for task in group.tasks:
         rules += _constraint_rules(task.constraints)
@@ -134,13 +135,19 @@ def _in_datacenters(value: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(value, pattern.replace("[", "[[]").replace("?", "[?]")) for pattern in patterns)
 
 
-def _driver_state(node: Node, name: str) -> str:
+def driver_state(node: Node, name: str) -> str:
     driver = node.drivers.get(name)
     if driver is None:
         return "healthy" if node.attributes.get(f"driver.{name}", "").lower() in ("1", "true") else "missing"
     if not driver.detected:
         return "undetected"
     return "healthy" if driver.healthy else "unhealthy"
+
+
+def plugin_segments(node: Node, plugin_id: str) -> Segments | None:
+    """The topology of a CSI plugin that is healthy there."""
+    plugin = node.csi_nodes.get(plugin_id)
+    return tuple(plugin.topology.items()) if plugin is not None and plugin.healthy else None
 
 
 def _is_usable(state: str, running: bool) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from steppe.scheduler.fleet import Fleet
 from steppe.server.sources import Pacer, Sources
 from steppe.state.snapshot import Snapshot
+from steppe.state.tables import NODES
 from steppe.state.transaction import Commit
 
 T = TypeVar("T")
@@ -27,8 +28,9 @@ class Columns:
         self._backlog.append(commit)
         self._moved.set()
         if len(self._backlog) >= BACKLOG_LIMIT and not self._in_use.locked():
+            nodes_are_changing = any(NODES in each.changes for each in self._backlog)
             self._advance()
-            if self._fleet.is_far_behind:
+            if self._fleet.is_far_behind or not nodes_are_changing:
                 self._fleet.settle()
 
     @contextlib.asynccontextmanager

@@ -13,7 +13,7 @@ from steppe.model.slot import SlotKey
 from steppe.model.volume import CsiVolume, Topology, Use, VolumeKey, offers, reaches
 from steppe.scheduler.columns import OUT, Floats
 from steppe.scheduler.ledger import Ledger
-from steppe.scheduler.rules import Rule
+from steppe.scheduler.rules import Rule, Segments, plugin_segments
 from steppe.state.volume_rules import Obstacle, csi_obstacle, csi_volumes_on
 from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
@@ -25,8 +25,6 @@ from steppe.state.volumes import (
 
 OUT_OF_REACH: Final = "did not meet topology requirement"
 _REACHES_KEPT: Final = 8
-
-Segments = tuple[tuple[str, str], ...]
 
 
 class CsiVolumes:
@@ -47,7 +45,7 @@ class CsiVolumes:
             if known == topologies and known_id == plugin_id:
                 return barrier
         wanted = tuple([tuple(topology.items()) for topology in topologies])
-        barrier = self.ledger.fleet.barrier((Rule(OUT_OF_REACH, _segments, plugin_id, _reaches, wanted),))
+        barrier = self.ledger.fleet.barrier((Rule(OUT_OF_REACH, plugin_segments, plugin_id, _reaches, wanted),))
         self._reaches.append((plugin_id, topologies, barrier))
         return barrier
 
@@ -157,11 +155,6 @@ class CsiSource:
             return False
         earlier = {source._volume_key for source in self._before if source._plugin_id == self._plugin_id}
         return len(attached) + len(earlier - attached - {self._volume_key}) < plugin.max_volumes
-
-
-def _segments(node: Node, plugin_id: str) -> Segments | None:
-    plugin = node.csi_nodes.get(plugin_id)
-    return tuple(plugin.topology.items()) if plugin is not None and plugin.healthy else None
 
 
 def _reaches(segments: Segments | None, topologies: tuple[Segments, ...]) -> bool:

@@ -1,6 +1,6 @@
 """All the `volume` blocks of one replica, every one of which must hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 from steppe.model.alloc import VolumeBinding
@@ -17,9 +17,10 @@ from steppe.state.volume_rules import Obstacle
 class Needs:
     def __init__(self, sources: list[Source]) -> None:
         self.sources = sources
-        self.key = tuple([source.key for source in sources])
+        self.key: tuple[Hashable, ...] = ()
         self.obstacle: Obstacle | None = None
         for source in sources:
+            self.key += (source.key,)
             self.obstacle = self.obstacle or source.obstacle
 
     def barrier(self) -> Floats:

@@ -104,7 +104,11 @@ class Keeper:
     def _notice(self, view: Snapshot, commit: Commit) -> None:
         for _, before, after in commit.of(ALLOCS):
             alloc = after or before
-            if alloc is not None and alloc.volumes and _standing(before) != _standing(after):
+            if alloc is None or not alloc.volumes:
+                continue
+            if before is None and not self._server.clients.connected(alloc.node_id):
+                self._expect(view, alloc)
+            elif _standing(before) != _standing(after):
                 self._wake(*_keys_of(alloc))
         self._wake(*((VolumeKind.CSI, *key) for key, _, _ in commit.of(CSI_VOLUMES)))
         self._wake(*((VolumeKind.HOST, v.namespace, v.id) for _, _, v in commit.of(HOST_VOLUMES) if v))
@@ -118,6 +122,14 @@ class Keeper:
             self._wake(*_keys_on(view, node_id))
         for node_id, old, new in commit.of(NODES):
             self._notice_node(view, node_id, old, new)
+
+    def _expect(self, view: View, alloc: Alloc) -> None:
+        """Until its node connects, a new allocation can only be a reason to fence a node that has its volume."""
+        for key in _keys_of(alloc):
+            if key[0] is VolumeKind.CSI and not view.count(ATTACHMENTS_BY_VOLUME, key[1:]):
+                self._await_connection(key, alloc.node_id)
+            else:
+                self._wake(key)
 
     def _notice_node(self, view: View, node_id: str, old: Node | None, new: Node | None) -> None:
         if new is None or new.silent:
@@ -211,9 +223,12 @@ class Keeper:
         if self._server.clients.connected(node_id):
             return True
         if not is_silent(self._store.snapshot, node_id):  # The return of a silent node is a commit.
-            self._absent.setdefault(node_id, {})[key] = None
-            self._has_absent.set()
+            self._await_connection(key, node_id)
         return False
+
+    def _await_connection(self, key: Key, node_id: str) -> None:
+        self._absent.setdefault(node_id, {})[key] = None
+        self._has_absent.set()
 
     def _csi_work(self, view: View, key: Key, now_ns: int) -> Iterator[_Work]:
         def connected(node_id: str) -> bool:
