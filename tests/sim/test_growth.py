@@ -51,3 +51,13 @@ def test_a_node_joins_without_a_look_at_each_dispatched_job(sim, rows_read):
     rows_read.clear()
     sim.add_node("n2")
     assert sum(rows_read) < 20
+
+
+def test_the_allocations_of_a_wave_are_stored_side_by_side_under_ids_of_their_own(sim):
+    sim.checks.clear()
+    sim.add_nodes(*(f"n{n}" for n in range(120)))
+    sim.run(job("many", kind="system"))
+    sim.run(job("few", 20))
+    many, few = ([alloc.id for alloc in sim.allocs(name)] for name in ("many", "few"))
+    assert len({alloc_id[:8] for alloc_id in many}) == 120
+    assert len({alloc_id[:2] for alloc_id in many}) == 1 < len({alloc_id[:2] for alloc_id in few})

@@ -14,7 +14,7 @@ from steppe.state.tracking import TrackingView, touched
 from steppe.state.transaction import Txn
 
 NODES = ("n1", "n2", "n3")
-ids = st.sampled_from("abcde")
+ids = st.sampled_from(["aa1", "aa2", "aa3", "bb1", "c"])
 allocs = st.builds(
     lambda name, node, status: Alloc(
         name, JobRef("default", "web", 1, 0), "g", 0, node, "e", Resources(), status=status
@@ -44,6 +44,7 @@ def play(history):
 
 def assert_holds(view, expected):
     assert view.ordered(ALLOCS) == [expected[key] for key in sorted(expected)]
+    assert view.size(ALLOCS) == len(list(view.rows(ALLOCS))) == len(expected)
     for node in NODES:
         assert view.find(ALLOCS_BY_NODE, node) == [alloc for alloc in view.ordered(ALLOCS) if alloc.node_id == node]
     counts = {group[-1]: view.count(ALLOC_STATUSES, group) for group in view.groups(ALLOC_STATUSES)}

@@ -1,6 +1,6 @@
 """What all records have in common."""
 
-from typing import Any, TypeVar
+from typing import Final
 
 import msgspec
 
@@ -17,8 +17,4 @@ class Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """
 
 
-R = TypeVar("R", bound=msgspec.Struct)
-
-
-def replace(record: R, /, **changes: Any) -> R:
-    return msgspec.structs.replace(record, **changes)
+replace: Final = msgspec.structs.replace

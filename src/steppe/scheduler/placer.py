@@ -23,6 +23,7 @@ from steppe.state.tables import ALLOCS
 from steppe.state.volume_rules import Obstacle
 
 SHORTEST_WAVE: Final = 16
+_SHORTEST_WAVE_WITH_INITIALS: Final = 100
 _RUNNERS_UP: Final = 4
 _REFUSALS_PER_TURN: Final = 100
 
@@ -98,11 +99,14 @@ class Placer:
         else:
             rows = ranking.wave(len(asks))
         placements = []
+        # IDs that begin alike are stored side by side. Few replicas keep IDs that people can tell apart at a glance.
+        initials = self._new_id()[:2] if len(rows) >= _SHORTEST_WAVE_WITH_INITIALS else ""
         for ask, row, score in zip(asks, rows, ranking.scores(rows), strict=False):
             ports = self.ledger.choose_ports(context, nodes[row], ask.index) if context.ports else ()
             if isinstance(ports, str):
                 break
-            placements.append(self._enter(ask, row, context.resources, ports, (), (), (score,), ()))
+            alloc_id = initials + self._new_id()[len(initials) :]
+            placements.append(self._enter(alloc_id, ask, row, context.resources, ports, (), (), (score,), ()))
         if placements:
             ranking.count_wave(rows[: len(placements)])
         return placements
@@ -204,12 +208,13 @@ class Placer:
         if seat.cores:
             resources = replace(resources, cpu_mhz=self.ranking.cpu_on(row))
         volumes = () if self.needs is None else self.needs.take(self._fleet.nodes[row], seat.volumes)
-        placement = self._enter(ask, row, resources, seat.ports, seat.cores, volumes, scores, victims)
+        placement = self._enter(self._new_id(), ask, row, resources, seat.ports, seat.cores, volumes, scores, victims)
         self.ranking.count(placement.alloc, row, 1)
         return placement
 
     def _enter(
         self,
+        alloc_id: str,
         ask: Ask,
         row: int,
         resources: Resources,
@@ -221,7 +226,7 @@ class Placer:
     ) -> Placement:
         """Makes the allocation, and enters it in the ledger. Fields go by position, which is twice as fast."""
         alloc = Alloc(
-            self._new_id(),
+            alloc_id,
             self.context.ref,
             ask.group,
             ask.index,

@@ -24,13 +24,19 @@ TABLES: dict[str, Table[Any, Any]] = {}
 class Table(Generic[K, V]):
     """Rows by key. The name is part of the stored format. Keys are strings or flat tuples, and can be sorted.
 
-    `share` lets the rows that were just read from disk share their equal parts, as they did before.
+    `share` lets the rows that were just read from disk share their equal parts, as they did before. `shelf` gives
+    the part of a key that rows which are written together have in common.
     """
 
     def __init__(
-        self, name: str, row_type: type[V], key: Callable[[V], K], share: Callable[[list[V]], list[V]] | None = None
+        self,
+        name: str,
+        row_type: type[V],
+        key: Callable[[V], K],
+        share: Callable[[list[V]], list[V]] | None = None,
+        shelf: Callable[[K], Hashable] | None = None,
     ) -> None:
-        self.name, self.row_type, self.key, self.share = name, row_type, key, share
+        self.name, self.row_type, self.key, self.share, self.shelf = name, row_type, key, share, shelf
         self.indexes: list[Index[Any, V]] = []
         self.tallies: list[Tally[Any, V]] = []
         self.totals: list[Total[Any, Any, V]] = []

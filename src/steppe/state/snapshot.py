@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from immutables import Map
-
 from steppe.state.schema import G, Index, K, T, Table, Tally, Total, V
-
-EMPTY: Map[Any, Any] = Map()
+from steppe.state.shelves import EMPTY
 
 
 class View:
@@ -20,12 +17,12 @@ class View:
     def __init__(
         self,
         index: int = 0,
-        maps: dict[object, Map[Any, Any]] | None = None,
+        maps: dict[object, Any] | None = None,
         changed_at: dict[object, int] | None = None,
         shrunk_at: dict[object, int] | None = None,
     ) -> None:
         self.index = index
-        self.maps = maps or {}  # By table, index or tally.
+        self.maps = maps or {}  # Persistent maps or `Shelves`, by table, index or tally.
         self.changed_at = changed_at or {}  # By table.
         self.shrunk_at = shrunk_at or {}  # When a row last left a table, or a group of an index.
 
@@ -42,7 +39,8 @@ class View:
 
     def rows(self, table: Table[K, V]) -> Iterator[V]:
         """In no fixed order: whoever decides by order uses `ordered`."""
-        return iter(self.maps.get(table, EMPTY).values())
+        rows: Iterator[V] = iter(self.maps.get(table, EMPTY).values())
+        return rows
 
     def ordered(self, table: Table[K, V]) -> list[V]:
         """By key."""

@@ -1,5 +1,6 @@
 """The tables of jobs, nodes and their work, with their indexes."""
 
+from operator import itemgetter
 from typing import Any
 
 from steppe.model.alloc import Alloc, JobKey, JobRef
@@ -88,11 +89,11 @@ SCALING_LOGS: Table[JobKey, ScalingLog] = Table("scaling_logs", ScalingLog, lamb
 LAUNCHES: Table[JobKey, Launch] = Table("launches", Launch, lambda launch: (launch.namespace, launch.job_id))
 
 SLOTS: Table[tuple[str, str, str, int, str], Slot] = Table(
-    "slots", Slot, lambda s: (s.namespace, s.job_id, s.group, s.index, s.node_id), _share_slots
+    "slots", Slot, lambda s: (s.namespace, s.job_id, s.group, s.index, s.node_id), _share_slots, itemgetter(1)
 )
 SLOTS_BY_JOB: Index[JobKey, Slot] = Index(SLOTS, lambda slot: ((slot.namespace, slot.job_id),), _WHOLE_JOB)
 
-ALLOCS: Table[str, Alloc] = Table("allocs", Alloc, lambda alloc: alloc.id, _share_allocs)
+ALLOCS: Table[str, Alloc] = Table("allocs", Alloc, lambda alloc: alloc.id, _share_allocs, itemgetter(slice(2)))
 ALLOCS_BY_JOB: Index[JobKey, Alloc] = Index(ALLOCS, lambda alloc: ((alloc.job.namespace, alloc.job.id),), _WHOLE_JOB)
 ALLOCS_BY_NODE: Index[str, Alloc] = Index(ALLOCS, lambda alloc: (alloc.node_id,))
 # What the live allocations of each node hold.

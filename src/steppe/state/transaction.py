@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from steppe.state.members import after_moves, with_keys
 from steppe.state.schema import Index, K, Table, Tally, Total, V
-from steppe.state.snapshot import EMPTY, Snapshot, View
-
-Change = tuple[Any, Any, Any]  # Key, old row, new row. A missing row is None.
+from steppe.state.shelves import EMPTY, Change, Shelves, rewritten
+from steppe.state.snapshot import Snapshot, View
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +69,20 @@ class Txn(View):
     def replay(self, table: Table[K, V], rows: Iterable[V], deleted: Iterable[K]) -> None:
         """Stores rows as they are, and deletes keys."""
         key_of, changes = table.key, list[Change]()
-        with self.maps.get(table, EMPTY).mutate() as draft:
-            for row in rows:
-                key = key_of(row)
-                changes.append((key, draft.get(key), row))
-                draft[key] = row
-            for key in deleted:
-                if (old := draft.pop(key, None)) is not None:
-                    changes.append((key, old, None))
-                    self.shrunk_at[table] = self.index
-            if not changes:
-                return
-            self.maps[table] = draft.finish()
+        writes: list[tuple[K, V | None]] = [(key_of(row), row) for row in rows]
+        stored = len(writes)
+        if deleted:
+            writes += [(key, None) for key in deleted]
+        held = self.maps.get(table, EMPTY)
+        if table.shelf is None:
+            held = rewritten(held, writes, changes)
+        else:
+            held = (held or Shelves(table.shelf)).rewritten(writes, changes)
+        if not changes:
+            return
+        self.maps[table] = held
+        if len(changes) > stored:
+            self.shrunk_at[table] = self.index
         self.changed_at[table] = self.index
         self.changes.setdefault(table, []).extend(changes)
         for index in table.indexes:
