@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from steppe.csi import wire_pb2 as wire
 from steppe.csi.protocol import Code
-from steppe.errors import PermissionDenied, Unavailable
+from steppe.errors import Conflict, PermissionDenied, Unavailable
 from steppe.model.record import replace
 from steppe.model.volume import Secrets
 from steppe.rpc.methods import Router
@@ -15,7 +16,7 @@ from steppe.server import nodes
 from tests.api.inside import NODE
 from tests.sim.backend import Fault
 from tests.sim.cluster import NOTICED_S, block, job
-from tests.sim.storage import PLUGIN, StorageCluster, csi, on_node
+from tests.sim.storage import ABILITIES, PLUGIN, StorageCluster, csi, on_node
 
 SECRETS = Secrets({"key": "abc"})
 
@@ -37,6 +38,13 @@ class Wary(StorageCluster):
             for role in ("csi_nodes", "csi_controllers")
         }
         machine.node = replace(machine.node, **roles)
+        self.write(nodes.register_node, machine.node, machine.secret)
+
+    def report_controller(self, name, abilities):
+        """With None, the node says that it has no controller."""
+        machine = self.nodes[name]
+        info = replace(machine.node.csi_controllers[PLUGIN], capabilities=abilities)
+        machine.node = replace(machine.node, csi_controllers={} if abilities is None else {PLUGIN: info})
         self.write(nodes.register_node, machine.node, machine.secret)
 
 
@@ -90,6 +98,40 @@ def test_a_node_gets_a_disk_and_its_secrets_only_once_a_job_has_put_the_plugin_t
         sim.claim("n2", sim.run_plugin("n2", kind="node"))
         sim.wait(15)
         assert sim.places("db") == {0: "n2"}
+
+
+@pytest.mark.parametrize("mistaken", ["a-bystander", "holder"])
+def test_a_node_that_wrongly_says_that_the_plugin_attaches_brings_no_second_writer(mistaken):
+    with Wary(attaches=False) as sim:
+        sim.backend.replies = {"ControllerPublishVolume": wire.Attached(), "ControllerUnpublishVolume": None}
+        sim.add_nodes("a-bystander", "holder", "spare")
+        sim.claim("holder", sim.run_plugin("holder", kind="node"))
+        sim.claim("spare", sim.run_plugin("spare"))
+        sim.report_controller(mistaken, (*ABILITIES, "PUBLISH_UNPUBLISH_VOLUME"))
+        if mistaken != "holder":
+            sim.report_controller("holder", None)
+        sim.csi_volume("v")
+        for name in ("a-bystander", "spare"):
+            sim.write(nodes.set_eligibility, name, False)
+        sim.run(job("db", group=csi("v")))
+        sim.wait(30)
+        sim.write(nodes.set_eligibility, "spare", True)
+        sim.cut("holder")
+        sim.wait(NOTICED_S + 60)
+        assert [alloc.node_id for alloc in sim.starts if alloc.job.id == "db"] == ["holder"]
+        sim.nodes["holder"].power_off()
+        sim.do(sim.volumes.csi.detach(("default", "v"), "holder"))
+        sim.wait(30)
+        assert [alloc.node_id for alloc in sim.starts if alloc.job.id == "db"] == ["holder", "spare"]
+
+
+@pytest.mark.parametrize(("mistaken", "real"), [("n1", "n2"), ("n2", "n1")])
+def test_a_node_that_wrongly_says_that_the_plugin_does_not_attach_makes_no_two_disks_of_one(sim, mistaken, real):
+    sim.claim(real, sim.run_plugin(real))
+    sim.report_controller(mistaken, ABILITIES)
+    again = replace(sim.csi_volume("v"), id="w", name="w", context={"disk": "other"})
+    with pytest.raises(Conflict, match="already registered"):
+        sim.do(sim.volumes.csi.register(again))
 
 
 async def test_a_connection_speaks_for_one_node_even_if_it_registers_two_at_once(api):

@@ -21,8 +21,9 @@ from steppe.model.volume import (
     can_share_host,
 )
 from steppe.model.volume_attachment import ON_NODE, Attachment
+from steppe.state.queries import group_of
 from steppe.state.snapshot import View
-from steppe.state.tables import ALLOCS_BY_NODE, JOB_VERSIONS, NODES, version_key
+from steppe.state.tables import ALLOCS, ALLOCS_BY_NODE, JOB_VERSIONS, NODES, version_key
 from steppe.state.volumes import (
     ALLOCS_BY_VOLUME,
     ATTACHMENTS_BY_NODE,
@@ -108,9 +109,21 @@ def twin_links(view: View, volume: CsiVolume) -> list[Attachment]:
 
 
 def any_controller(view: View, plugin_id: str) -> PluginInfo | None:
-    """For what it can do, which it has said even if it is not healthy now."""
+    """For what it can do, which it has said even if it is not healthy now. One that a job runs is believed first."""
     nodes = view.find(CONTROLLERS_BY_PLUGIN, plugin_id)
-    return nodes[0].csi_controllers[plugin_id] if nodes else None
+    given = (
+        node for node in nodes if was_given(view, node.id, plugin_id, "controller", node.csi_controllers[plugin_id])
+    )
+    return next(given, nodes[0]).csi_controllers[plugin_id] if nodes else None
+
+
+def was_given(view: View, node_id: str, plugin_id: str, role: str, info: PluginInfo) -> bool:
+    """A fingerprint is only the node's word. An allocation shows that a job put the plugin there."""
+    alloc = view.get(ALLOCS, info.alloc_id)
+    if alloc is None or alloc.node_id != node_id or not alloc.live:
+        return False
+    plugins = (task.csi_plugin_config for task in group_of(view, alloc).tasks)
+    return any(each and each.id == plugin_id and each.type in (role, "monolith") for each in plugins)
 
 
 def attaches(controller: PluginInfo | None) -> bool:

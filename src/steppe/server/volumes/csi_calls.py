@@ -90,6 +90,9 @@ class CsiCalls:
     async def _detach(self, volume: CsiVolume, link: Attachment) -> dict[str, str]:
         near = link.node_id if link.state is State.DETACHING else ""
         controller = self._remote.controller(link.plugin_id, volume.topologies, near)
+        if link.state is State.FENCING and not link.released_by_operator:
+            # A plugin that attaches nothing may still answer that it has detached, while the node goes on writing.
+            controller.need("PUBLISH_UNPUBLISH_VOLUME", "detaching, so only `steppe volume detach` can fence the node")
         request = wire.Detach(volume_id=link.external_id, node_id=link.external_node_id, secrets=volume.secrets.values)
         await self._remote.call(controller, protocol.DETACH, request)
         return {}

@@ -15,8 +15,8 @@ from steppe.model.node import Node, PluginInfo
 from steppe.model.volume import Topology, reaches
 from steppe.rpc.methods import Method, Reply, Request
 from steppe.rpc.volumes import CALL_CONTROLLER, CALL_NODE, Answer, ControllerCall, NodeCall
-from steppe.state.queries import group_of
-from steppe.state.tables import ALLOCS, NODES
+from steppe.state.tables import NODES
+from steppe.state.volume_rules import was_given
 from steppe.state.volumes import CONTROLLERS_BY_PLUGIN, CSI_VOLUME_COUNTS, NODES_BY_PLUGIN
 
 if TYPE_CHECKING:
@@ -129,13 +129,7 @@ class Remote:
             raise Unavailable(f'node {node_id[:8]} runs no allocation of the node plugin "{plugin_id}"')
 
     def was_given(self, node_id: str, plugin_id: str, role: str, info: PluginInfo) -> bool:
-        """A fingerprint is only the node's word. An allocation shows that a job put the plugin there."""
-        view = self._server.store.snapshot
-        alloc = view.get(ALLOCS, info.alloc_id)
-        if alloc is None or alloc.node_id != node_id or not alloc.live:
-            return False
-        plugins = (task.csi_plugin_config for task in group_of(view, alloc).tasks)
-        return any(each and each.id == plugin_id and each.type in (role, "monolith") for each in plugins)
+        return was_given(self._server.store.snapshot, node_id, plugin_id, role, info)
 
     async def call(self, controller: Controller, call: Call[Q, A], request: Q) -> A:
         """Raises PluginError. The next call then goes to another controller, if there is one."""
