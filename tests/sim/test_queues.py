@@ -3,6 +3,7 @@
 import pytest
 
 from steppe.server import worker
+from steppe.server.jobs import register_job
 from tests.sim.cluster import block, job
 
 APART = block("constraint", operator="distinct_hosts", value="true")
@@ -37,6 +38,14 @@ def test_a_new_leader_keeps_the_order(sim):
     sim.crash_server()
     sim.wait(200)
     assert [alloc.job.id for alloc in sim.starts] == names
+
+
+def test_an_evaluation_of_higher_priority_goes_before_the_line(sim):
+    names = queue_up(sim, 3)
+    sim.write(register_job, sim.parse(job("urgent", kind="batch", run_s=10)), sim.config, eval_priority=90)
+    sim.add_node("n1", memory=128)
+    sim.wait(100)
+    assert [alloc.job.id for alloc in sim.starts] == ["urgent", *names]
 
 
 def test_one_new_node_takes_the_whole_line(sim):

@@ -51,7 +51,7 @@ class Broker:
         self._wait_index: dict[JobKey, int] = {}
         self._blocked: dict[JobKey, Evaluation] = {}
         self._asleep: dict[Wait, dict[str, None]] = {wait: {} for wait in Wait}
-        self._lines: dict[str, OrderedDict[str, None]] = {}  # By demand.
+        self._lines: dict[tuple[str, int], OrderedDict[str, None]] = {}
         self._changed_at = dict.fromkeys(Wait, 0)
         self._serial = 0
         self._has_work = asyncio.Event()
@@ -125,7 +125,7 @@ class Broker:
             if known is not None and known.demand != evaluation.demand:
                 self._leave_line(known)
             if evaluation.demand:
-                self._lines.setdefault(evaluation.demand, OrderedDict())[evaluation.id] = None
+                self._lines.setdefault(_line_of(evaluation), OrderedDict())[evaluation.id] = None
             self._put_to_sleep(evaluation)
         elif known is None and evaluation.wait_until_ns:
             self._after((evaluation.wait_until_ns - self._sources.now_ns()) / SECOND_NS, evaluation.id)
@@ -146,15 +146,15 @@ class Broker:
             self._leave_line(evaluation)
 
     def _is_first(self, blocked: Evaluation) -> bool:
-        return not blocked.demand or next(iter(self._lines[blocked.demand])) == blocked.id
+        return not blocked.demand or next(iter(self._lines[_line_of(blocked)])) == blocked.id
 
     def _leave_line(self, blocked: Evaluation) -> None:
         if not blocked.demand:
             return
-        line, was_first = self._lines[blocked.demand], self._is_first(blocked)
+        line, was_first = self._lines[_line_of(blocked)], self._is_first(blocked)
         del line[blocked.id]
         if not line:
-            del self._lines[blocked.demand]
+            del self._lines[_line_of(blocked)]
         elif was_first:  # The next was ready as early as this one, so no newcomer takes its room.
             self._enqueue(next(iter(line)), max(self._changed_at[wait] for wait in _waits(blocked)))
 
@@ -231,6 +231,11 @@ class Broker:
     def _cancel_timer(self, eval_id: str) -> None:
         if (timer := self._timers.pop(eval_id, None)) is not None:
             timer.cancel()
+
+
+def _line_of(blocked: Evaluation) -> tuple[str, int]:
+    """An evaluation may have been given a priority other than its job's."""
+    return blocked.demand, blocked.priority
 
 
 def _waits(blocked: Evaluation) -> tuple[Wait, ...]:
