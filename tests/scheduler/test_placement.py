@@ -288,3 +288,13 @@ def test_a_node_that_comes_and_goes_leaves_nothing_behind():
     world.fleet.settle()
     assert len(world.fleet.column("${node.unique.name}").values) < 100
     assert world.plan().placements[0].alloc.metrics == world.plan(fleet=Fleet(world.view)).placements[0].alloc.metrics
+
+
+def test_a_change_of_a_node_is_seen_after_very_many_other_facts_were_asked_for():
+    world = World(node("a"))
+    assert not world.run(job(group(constraints=(Constraint("${meta.gpu}", "yes", "="),)))).placements
+    others = tuple(Constraint(f"${{meta.m{n}}}", "", "is_not_set") for n in range(200))
+    world.run(job(group(constraints=others), name="choosy"))
+    world.run(job(name="plain"))
+    world.change_node("a", meta={"gpu": "yes"})
+    assert world.evaluate().placements

@@ -168,7 +168,8 @@ class Fleet:
 
     def _follow_nodes(self) -> None:
         changed, self._changed_nodes = self._changed_nodes, {}
-        stale = False
+        # A full cache may have dropped a column that a selection was made from, and its changes would go unseen.
+        stale = len(self._columns.entries) >= _COLUMNS_KEPT
         for node_id, node in changed.items():
             old = self.nodes[self.row_of[node_id]] if node_id in self.row_of else None
             self._list_static_volumes(old, node)
