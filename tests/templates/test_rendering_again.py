@@ -132,3 +132,9 @@ def test_without_consul_a_datacenter_is_honoured(cluster):
     text += '|{{ range datacenters }}{{ range services (print "@" .) }}{{ .Tags }}{{ end }}{{ end }}'
     alloc = placed(cluster, "user", job_text("user", job='datacenters = ["dc2"]', task=template(text, lines=NOOP)))
     await_file(cluster, alloc, "n1n2|n1|n2||n2n1|n2n1|n2|[dc1][dc2]")
+
+
+def test_no_task_inherits_the_agents_password_for_consul(cluster):
+    cluster.add_client("n3", settings='datacenter = "dc3"', env={"CONSUL_HTTP_AUTH": "agent:hunter2", "PLAIN": "seen"})
+    block = template('{{ env "PLAIN" }}[{{ env "CONSUL_HTTP_AUTH" }}]')
+    await_file(cluster, placed(cluster, "heir", job_text("heir", job='datacenters = ["dc3"]', task=block)), "seen[]")
