@@ -101,6 +101,17 @@ def test_writing_replaces_a_link_and_never_follows_one(root):
     assert ((root.parent / "outside").read_text(), read(root, "t/local/file")) == ("private", b"new")
 
 
+def test_a_durable_file_is_on_the_disk_before_its_name_is(root, monkeypatch):
+    file, synced = root / "t/local/new", []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor), file.exists())))
+    write_beneath(root, "t/local/new", b"text", durable=True)
+    assert [(each.st_ino, named) for each, named in synced] == [
+        (file.stat().st_ino, False),
+        (file.parent.stat().st_ino, True),
+    ]
+    assert synced[0][0].st_size == 4
+
+
 async def test_a_file_is_read_from_either_end_and_followed_through_truncation(root):
     assert await gather(read_file(root, ReadFile("", "t/local/f", offset=2, limit=3))) == b"234"
     chunks = read_file(root, ReadFile("", "t/local/f", offset=2, from_end=True, follow=True))

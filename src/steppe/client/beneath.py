@@ -95,8 +95,13 @@ def open_beneath(root: Path, path: str, is_secret: Forbids = lambda _: False) ->
         os.close(file)
 
 
-def write_beneath(root: Path, path: str, data: bytes, mode: int = 0o644, owner: tuple[int, int] = (-1, -1)) -> None:
-    """Replaces the file in one step, making its folders. It follows no link. `owner` is a user's and a group's ID."""
+def write_beneath(
+    root: Path, path: str, data: bytes, mode: int = 0o644, owner: tuple[int, int] = (-1, -1), *, durable: bool = False
+) -> None:
+    """Replaces the file in one step, making its folders. It follows no link. `owner` is a user's and a group's ID.
+
+    A file that the client records as written must be `durable`, or a power cut could leave it empty for good.
+    """
     parts = parts_beneath(path)
     if not parts:
         raise Invalid(f"{path!r} names no file")
@@ -107,7 +112,12 @@ def write_beneath(root: Path, path: str, data: bytes, mode: int = 0o644, owner: 
                 file.write(data)
                 os.fchown(file.fileno(), *owner)
                 os.fchmod(file.fileno(), mode)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             os.replace(draft, parts[-1], src_dir_fd=folder, dst_dir_fd=folder)
+            if durable:
+                os.fsync(folder)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft, dir_fd=folder)

@@ -92,7 +92,7 @@ class Target:
                 return Outcome(reading)
             variables = self._variables_in(output)
             if changed := output != self._on_disk():
-                write_beneath(*self._place, output, self._mode, self._owner)
+                write_beneath(*self._place, output, self._mode, self._owner, durable=True)
         except (SteppeError, OSError) as error:
             return Outcome(reading, error=f"{self.block.dest_path}: {error}")
         self.variables, self.digest = variables, digest
