@@ -25,9 +25,8 @@ def rate(workload: str, etcd_members: int) -> float:
         jobs = WORKLOADS[workload](rig)
         took_s = rig.submit(jobs)
         wanted = sum(NODES if spec["Type"] == "system" else spec["TaskGroups"][0]["Count"] for spec in jobs)
-        if (placed := rig.count(jobs, "Starting")) != wanted:
-            raise RuntimeError(f"{workload}: {placed} allocations were placed, not {wanted}")
-        return placed / took_s
+        rig.check(jobs, "Starting", wanted)
+        return wanted / took_s
 
 
 def etcd() -> None:

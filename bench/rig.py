@@ -109,6 +109,11 @@ class Rig:
         summaries = (self.call("GET", f"job/{spec['ID']}/summary")["Summary"]["g"] for spec in jobs)
         return sum(summary[state] for summary in summaries for state in states)
 
+    def check(self, jobs: list[Json], state: str, wanted: int) -> None:
+        """A figure counts only if the work was done."""
+        if (found := self.count(jobs, state)) != wanted:
+            raise RuntimeError(f"{found:,} allocations are {state}, not {wanted:,}")
+
     def cpu_s(self) -> float:
         return sum(self._process.cpu_times()[:2])
 
@@ -130,13 +135,13 @@ class Rig:
                 self.call("GET", "namespaces")
                 taken.append(time.perf_counter() - began)
 
-        reader = threading.Thread(target=read)
-        reader.start()
-        try:
-            yield taken
-        finally:
-            done.set()
-            reader.join()
+        with ThreadPoolExecutor(1) as threads:
+            reader = threads.submit(read)
+            try:
+                yield taken
+            finally:
+                done.set()
+            reader.result()
 
     def _fleet(self, nodes: list[Json]) -> list[str]:
         self._file = str(self.cluster.home / f"fleet-{nodes[0]['Name']}.json")

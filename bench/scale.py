@@ -6,32 +6,49 @@ from collections.abc import Callable
 
 from bench.journals import etcd
 from bench.quality import quality
-from bench.rig import Rig, job, node, server, stateful_jobs, wait_for
+from bench.rig import Json, Rig, job, node, server, stateful_jobs, wait_for
 
 IDLE_S = 60  # Longer than a node of this fleet takes between heartbeats.
 
 
+def _cost_of_a_small_job_ms(rig: Rig, state: str) -> float:
+    jobs, before_s = [job(f"small-{n}", 1) for n in range(1000)], rig.cpu_s()
+    rig.submit(jobs)
+    wait_for(lambda: rig.count(jobs[-10:], state) == 10)
+    taken_s = rig.cpu_s() - before_s
+    wait_for(lambda: rig.count(jobs, state) == len(jobs))
+    return taken_s * 1000 / len(jobs)
+
+
 def live() -> None:
     """5,000 nodes that heartbeat, fetch and report, while jobs are submitted."""
-    jobs = [job(f"web-{n}", 500) for n in range(40)]
-    with server("") as rig, rig.live([node(n) for n in range(5000)]):
+    jobs, nodes = [job(f"web-{n}", 500) for n in range(40)], [node(n) for n in range(5000)]
+    with server() as rig:
+        rig.register(nodes)
+        alone_ms = _cost_of_a_small_job_ms(rig, "Starting")
+    with server("") as rig, rig.live(nodes):
         with rig.pauses() as pauses:
             took_s = rig.submit(jobs) + wait_for(lambda: rig.count(jobs, "Running") == 20_000)
         print(f"  20,000 allocations placed and reported running in {took_s:.1f} s; longest pause {_ms(pauses)}")
         wait_for(lambda: all(d["Status"] == "successful" for d in rig.call("GET", "deployments")))
         before_s = rig.cpu_s()
         time.sleep(IDLE_S)
-        idle = (rig.cpu_s() - before_s) / IDLE_S
-        down = sum(listed["Status"] != "ready" for listed in rig.call("GET", "nodes")) + rig.count(jobs, "Lost")
-        print(f"  idle: {idle:.1%} of a core, {rig.memory_mb():.0f} MB; wrongly down or lost: {down}")
+        print(f"  idle: {(rig.cpu_s() - before_s) / IDLE_S:.1%} of a core, {rig.memory_mb():.0f} MB")
+        # If a write woke every node's query, this would be hundreds of times as much.
+        parked_ms = _cost_of_a_small_job_ms(rig, "Running")
+        print(f"  CPU for a job of one: {parked_ms:.1f} ms with all nodes waiting, {alone_ms:.1f} ms with none")
+        events = (event for each in nodes for event in rig.call("GET", f"node/{each['ID']}")["Events"])
+        print(f"  nodes wrongly marked down: {sum('missed' in event['Message'] for event in events)}")
 
 
 def million() -> None:
     """A million allocations on 10,000 nodes."""
     with server() as rig:
         rig.register([node(n) for n in range(10_000)])
+        jobs = [job(f"job-{n}", 1000) for n in range(1000)]
         with rig.pauses() as pauses:
-            tenths = [rig.submit([job(f"job-{tenth}-{n}", 1000) for n in range(100)]) for tenth in range(10)]
+            tenths = [rig.submit(jobs[start : start + 100]) for start in range(0, len(jobs), 100)]
+        rig.check(jobs, "Starting", 1_000_000)
         rates = [100_000 / seconds for seconds in tenths]
         print(f"  first tenth {rates[0]:,.0f}/s, last {rates[-1]:,.0f}/s ({rates[-1] / rates[0]:.0%})")
         print(f"  peak {rig.peak_mb():,.0f} MB; longest pause {_ms(pauses)}")
@@ -42,23 +59,24 @@ def million() -> None:
         began = time.perf_counter()
         rig.cluster.server.restart()
         print(f"  restart after kill -9: {time.perf_counter() - began:.1f} s")
+        rig.check(jobs, "Starting", 1_000_000)
 
 
-def _more_nodes(rig: Rig, size: int) -> None:
+def _more_nodes(rig: Rig, size: int) -> list[Json]:
     rig.register([node(n) for n in range(size)])
-    rig.submit([job("agent", 1, kind="system")])
+    return [job("agent", 1, kind="system")]
 
 
-def _more_jobs(rig: Rig, size: int) -> None:
-    rig.submit([job(f"job-{n}", 1) for n in range(size)])
+def _more_jobs(_: Rig, size: int) -> list[Json]:
+    return [job(f"job-{n}", 1) for n in range(size)]
 
 
-def _more_volumes(rig: Rig, size: int) -> None:
-    rig.submit(stateful_jobs(rig, size))
+def _more_volumes(rig: Rig, size: int) -> list[Json]:
+    return stateful_jobs(rig, size)
 
 
-def _more_blocked(rig: Rig, size: int) -> None:
-    rig.submit([job(f"huge-{n}", 1, memory_mb=10**6) for n in range(size)])
+def _more_blocked(_: Rig, size: int) -> list[Json]:
+    return [job(f"huge-{n}", 1, memory_mb=10**6) for n in range(size)]
 
 
 def growth() -> None:
@@ -70,8 +88,9 @@ def growth() -> None:
                 if work is not _more_nodes:
                     rig.register([node(n) for n in range(500)])
                 cpu_s, memory_mb = rig.cpu_s(), rig.memory_mb()
-                work(rig, size)
+                rig.submit(jobs := work(rig, size))
                 costs.append((rig.cpu_s() - cpu_s, rig.memory_mb() - memory_mb))
+                rig.check(jobs, "Queued" if work is _more_blocked else "Starting", size)
         (small_s, small_mb), (large_s, large_mb) = costs
         print(
             f"  {work.__name__.removeprefix('_more_')}, 1,000 to 10,000: CPU {small_s:.1f} to {large_s:.1f} s "
