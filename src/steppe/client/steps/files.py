@@ -64,7 +64,8 @@ class _PayloadHook(TaskHook):
     async def prepare(self) -> None:
         task = self.task
         if (wanted := task.task.dispatch_payload) and not task.is_done("payload"):
-            write_beneath(task.folder.root, f"local/{wanted.file}", task.owner.job.payload)
+            path, payload = f"local/{wanted.file}", task.owner.job.payload
+            await asyncio.to_thread(write_beneath, task.folder.root, path, payload, durable=True)
             task.mark_done("payload")
 
 
