@@ -77,6 +77,13 @@ class Rig:
             raise RuntimeError(f"{method} {path}: {reply.status} {data.decode()}")
         return json.loads(data or "null")
 
+    def restart(self) -> float:
+        """Kills the server, and returns the seconds until it serves again."""
+        began = time.perf_counter()
+        self.cluster.server.restart()
+        self._process, self._local = psutil.Process(self.cluster.server.process.pid), threading.local()
+        return time.perf_counter() - began
+
     def register(self, nodes: list[Json]) -> None:
         subprocess.run([*self._fleet(nodes), "-register-only", self._file], check=True, stdout=subprocess.DEVNULL)
 

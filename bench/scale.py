@@ -43,22 +43,24 @@ def live() -> None:
 
 def million() -> None:
     """A million allocations on 10,000 nodes."""
-    with server() as rig:
-        rig.register([node(n) for n in range(10_000)])
-        jobs = [job(f"job-{n}", 1000) for n in range(1000)]
-        with rig.pauses() as pauses:
-            tenths = [rig.submit(jobs[start : start + 100]) for start in range(0, len(jobs), 100)]
+    jobs, nodes = [job(f"job-{n}", 1000) for n in range(1000)], [node(n) for n in range(10_000)]
+    with server() as rig, server() as empty:
+        rig.register(nodes)
+        empty.register(nodes)
+        with rig.pauses() as pauses, empty.pauses():
+            print(f"  the first nine tenths: {900_000 / rig.submit(jobs[:900]):,.0f}/s")
+            # A shared machine's speed drifts. So the last tenth takes turns with another server's first.
+            turns = [(empty.submit(jobs[n : n + 20]), rig.submit(jobs[n : n + 20])) for n in range(900, 1000, 20)]
         rig.check(jobs, "Starting", 1_000_000)
-        rates = [100_000 / seconds for seconds in tenths]
-        print(f"  first tenth {rates[0]:,.0f}/s, last {rates[-1]:,.0f}/s ({rates[-1] / rates[0]:.0%})")
+        empty.check(jobs[900:], "Starting", 100_000)
+        first, last = (100_000 / sum(seconds) for seconds in zip(*turns, strict=True))
+        print(f"  first tenth {first:,.0f}/s, last {last:,.0f}/s ({last / first:.0%})")
         print(f"  peak {rig.peak_mb():,.0f} MB; longest pause {_ms(pauses)}")
         for path in ("allocations?per_page=100", "allocations?per_page=100&next_token=c", "jobs?per_page=100"):
             began = time.perf_counter()
             rig.call("GET", path)
             print(f"  GET {path}: {_ms([time.perf_counter() - began])}")
-        began = time.perf_counter()
-        rig.cluster.server.restart()
-        print(f"  restart after kill -9: {time.perf_counter() - began:.1f} s")
+        print(f"  restart after kill -9: {rig.restart():.1f} s")
         rig.check(jobs, "Starting", 1_000_000)
 
 
