@@ -1,5 +1,7 @@
+import errno
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -110,6 +112,21 @@ def test_a_durable_file_is_on_the_disk_before_its_name_is(root, monkeypatch):
         (file.parent.stat().st_ino, True),
     ]
     assert synced[0][0].st_size == 4
+
+
+def test_the_folders_of_a_durable_file_are_synced_and_a_failure_there_is_no_failed_write(root, monkeypatch, caplog):
+    folders = []
+
+    def fail_on_folders(descriptor):
+        if (path := Path(os.readlink(f"/proc/self/fd/{descriptor}"))).is_dir():
+            folders.append(str(path.relative_to(root)))
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail_on_folders)
+    write_beneath(root, "t/local/a/b/new", b"text", durable=True)
+    assert folders == ["t/local", "t/local/a", "t/local/a/b"]
+    assert read(root, "t/local/a/b/new") == b"text"
+    assert "could not be synced" in caplog.text
 
 
 async def test_a_file_is_read_from_either_end_and_followed_through_truncation(root):

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import os
 import ssl
 import subprocess
 import tarfile
@@ -107,6 +108,15 @@ async def test_links_and_modes_inside_an_archive(site):
     (site.served / "f.tgz").write_bytes(tar(*entries))
     assert await site.fetch("f.tgz//app-*") == {f"t/local/{name}": "x" for name in ("bin/f", "soft", "hard")}
     assert (site.local / "bin" / "f").stat().st_mode & 0o7777 == 0o755
+
+
+@pytest.mark.parametrize("mode", ["any", "file"])
+async def test_all_of_an_artifact_is_synced(site, monkeypatch, mode):
+    (site.served / "f.tgz").write_bytes(tar(("d/e/f", b"x")))
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    await site.fetch("f.tgz", mode=mode, destination="local/new/place")
+    assert synced == {path.stat().st_ino for path in (site.local, *site.local.rglob("*"))}
 
 
 async def test_the_owner(site):

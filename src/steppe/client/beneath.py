@@ -105,7 +105,7 @@ def write_beneath(
     parts = parts_beneath(path)
     if not parts:
         raise Invalid(f"{path!r} names no file")
-    with folder_beneath(root, parts[:-1], create=True) as folder:
+    with folder_beneath(root, parts[:-1], create=True, durable=durable) as folder:
         draft = f".{secrets.token_hex(8)}.tmp"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
@@ -116,8 +116,6 @@ def write_beneath(
                     file.flush()
                     os.fsync(file.fileno())
             os.replace(draft, parts[-1], src_dir_fd=folder, dst_dir_fd=folder)
-            if durable:
-                os.fsync(folder)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft, dir_fd=folder)

@@ -122,10 +122,10 @@ def _put_in_place(tree: Path, mode: str, alloc_dir: Path, destination: tuple[str
         files = [path for path in tree.rglob("*") if not path.is_dir()]
         if len(files) != 1:
             raise Invalid(f'mode = "file" needs an archive of one file, but this one has {len(files)}')
-        with folder_beneath(alloc_dir, destination[:-1], create=True) as folder:
+        with folder_beneath(alloc_dir, destination[:-1], create=True, durable=True) as folder:
             install(files[0], folder, destination[-1], owner)
         return
-    with folder_beneath(alloc_dir, destination, create=True) as folder:
+    with folder_beneath(alloc_dir, destination, create=True, durable=True) as folder:
         if owner:
             os.fchown(folder, owner.uid, owner.gid)
         for child in tree.iterdir():

@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from steppe.client.drivers.paths import open_child
+from steppe.client.drivers.paths import open_child, sync_folder
 from steppe.client.drivers.users import User
 from steppe.errors import Invalid
 
@@ -23,7 +23,10 @@ def check_links(root: Path) -> None:
 
 
 def install(source: Path, folder: int, name: str, owner: User | None, depth: int = 0) -> None:
-    """Puts `source` at `name`. A folder is merged with one that is there, and anything else is replaced."""
+    """Puts `source` at `name`. A folder is merged with one that is there, and anything else is replaced.
+
+    What it holds is synced, as an artifact is fetched only once. The caller syncs `folder`.
+    """
     if depth > DEEPEST:
         raise Invalid(f"the artifact has folders nested more than {DEEPEST} deep")
     if source.is_dir() and not source.is_symlink():
@@ -33,9 +36,13 @@ def install(source: Path, folder: int, name: str, owner: User | None, depth: int
                 os.fchown(inner, owner.uid, owner.gid)
             for child in source.iterdir():
                 install(child, inner, child.name, owner, depth + 1)
+            sync_folder(inner)
         finally:
             os.close(inner)
         return
+    if not source.is_symlink():
+        with source.open("rb") as file:
+            os.fsync(file.fileno())
     try:
         os.replace(source, name, dst_dir_fd=folder)
     except OSError as error:

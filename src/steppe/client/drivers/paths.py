@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import logging
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from steppe.errors import Invalid
+
+log = logging.getLogger(__name__)
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -20,10 +23,21 @@ def parts_beneath(path: str) -> tuple[str, ...]:
     return parts
 
 
-def open_child(folder: int, name: str, *, create: bool) -> int:
+def sync_folder(folder: int) -> None:
+    """Makes its names outlast a power cut. They are in place by now, so a failure must not pass for a failed write."""
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems have nothing to sync for a folder.
+            log.warning("a task's folder could not be synced, and a power cut may lose its newest files: %s", error)
+
+
+def open_child(folder: int, name: str, *, create: bool, durable: bool = False) -> int:
     if create:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o755, dir_fd=folder)
+            if durable:
+                sync_folder(folder)
     try:
         return os.open(name, FOLDER_FLAGS, dir_fd=folder)
     except OSError as error:
@@ -33,14 +47,21 @@ def open_child(folder: int, name: str, *, create: bool) -> int:
 
 
 @contextlib.contextmanager
-def folder_beneath(root: str | Path, parts: tuple[str, ...], *, create: bool = False) -> Iterator[int]:
-    """A descriptor of a folder under `root`, reached without following any link."""
+def folder_beneath(
+    root: str | Path, parts: tuple[str, ...], *, create: bool = False, durable: bool = False
+) -> Iterator[int]:
+    """A descriptor of a folder under `root`, reached without following any link.
+
+    If `durable`, the folders that are made are synced, and so are the names in this one on leaving.
+    """
     folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in parts:
-            folder, parent = open_child(folder, name, create=create), folder
+            folder, parent = open_child(folder, name, create=create, durable=durable), folder
             os.close(parent)
         yield folder
+        if durable:
+            sync_folder(folder)
     finally:
         os.close(folder)
 
