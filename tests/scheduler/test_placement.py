@@ -298,3 +298,23 @@ def test_a_change_of_a_node_is_seen_after_very_many_other_facts_were_asked_for()
     world.run(job(name="plain"))
     world.change_node("a", meta={"gpu": "yes"})
     assert world.evaluate().placements
+
+
+def test_no_two_replicas_of_a_large_job_share_a_short_id():
+    world = World(*(node(f"n{n}") for n in range(120)))
+    world.new_id = (f"{n:02x}{n // 2:06x}-0000-4000-8000-{n:012x}" for n in range(256)).__next__
+    world.run(job(group(120, memory=4000)))
+    assert len({alloc.id[:8] for alloc in world.live()}) == 120
+
+
+def test_a_node_is_followed_in_place_after_its_column_was_dropped():
+    world = World(node("a", meta={"rack": "old"}), node("b"))
+    on_new_rack = job(constraints=(Constraint("${meta.rack}", "new", "="),))
+    assert not world.run(on_new_rack).placements
+    for number in range(200):
+        world.fleet.column(f"${{meta.key{number}}}")
+    rows = world.fleet.row_of
+    world.change_node("a", meta={"rack": "new"})
+    world.evaluate()
+    assert world.places() == ["a"]
+    assert world.fleet.row_of is rows

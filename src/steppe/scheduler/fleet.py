@@ -168,14 +168,15 @@ class Fleet:
 
     def _follow_nodes(self) -> None:
         changed, self._changed_nodes = self._changed_nodes, {}
-        # A full cache may have dropped a column that a selection was made from, and its changes would go unseen.
-        stale = len(self._columns.entries) >= _COLUMNS_KEPT
+        stale = False
         for node_id, node in changed.items():
             old = self.nodes[self.row_of[node_id]] if node_id in self.row_of else None
             self._list_static_volumes(old, node)
             stale |= old is None or node is None or old.name != node.name
         if stale:
             self._reorder(changed)
+        # A full cache may have dropped a column that a selection was made from, and its changes would go unseen.
+        stale |= len(self._columns.entries) >= _COLUMNS_KEPT
         present = [node for node in changed.values() if node is not None]
         if present:
             stale |= self._write_rows(present)

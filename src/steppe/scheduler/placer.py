@@ -1,6 +1,6 @@
 """Places the allocations of one group of one job version."""
 
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterator
 from itertools import takewhile
 from typing import Final
 
@@ -100,13 +100,12 @@ class Placer:
             rows = ranking.wave(len(asks))
         placements = []
         # IDs that begin alike are stored side by side. Few replicas keep IDs that people can tell apart at a glance.
-        initials = self._new_id()[:2] if len(rows) >= _SHORTEST_WAVE_WITH_INITIALS else ""
+        new_id = self._ids_alike().__next__ if len(rows) >= _SHORTEST_WAVE_WITH_INITIALS else self._new_id
         for ask, row, score in zip(asks, rows, ranking.scores(rows), strict=False):
             ports = self.ledger.choose_ports(context, nodes[row], ask.index) if context.ports else ()
             if isinstance(ports, str):
                 break
-            alloc_id = initials + self._new_id()[len(initials) :]
-            placements.append(self._enter(alloc_id, ask, row, context.resources, ports, (), (), (score,), ()))
+            placements.append(self._enter(new_id(), ask, row, context.resources, ports, (), (), (score,), ()))
         if placements:
             ranking.count_wave(rows[: len(placements)])
         return placements
@@ -116,6 +115,14 @@ class Placer:
         if (alloc := self._replaced) is not None:
             self.ledger.keep(alloc)
             self._recount(alloc, 1)
+
+    def _ids_alike(self) -> Iterator[str]:
+        """They share their first two digits, except where the first eight, which people go by, would then repeat."""
+        initials, taken = self._new_id()[:2], set[str]()
+        while True:
+            alike = initials + self._new_id()[2:]
+            yield self._new_id() if alike[:8] in taken else alike
+            taken.add(alike[:8])
 
     def _begin(self, ask: Ask) -> None:
         self._replaced = None
