@@ -48,6 +48,31 @@ async def test_a_pull_needs_the_right_login_and_its_image_is_collected(rig, engi
     assert docker.IMAGE in engine.images()
 
 
+async def unused_image(rig, engine, name):
+    """The config of a task whose image was pulled, and is due to be collected."""
+    await rig.restart(gc={"image_delay": "0s"})
+    config = {"image": engine.publish(name), "auth": LOGIN}
+    handle = await rig.start("true", config=config)
+    await rig.driver.wait(handle)
+    await rig.driver.destroy(handle.launch_id)
+    return config
+
+
+async def test_clean_ups_at_the_same_time_remove_an_image_once(rig, engine, registry):
+    config = await unused_image(rig, engine, "crowded:1")
+    await asyncio.gather(*(rig.driver.tidy() for _ in range(8)))
+    assert config["image"] not in engine.images()
+
+
+@pytest.mark.parametrize("tag", ["1", "latest"])
+async def test_a_clean_up_takes_no_image_from_a_task_that_is_starting(rig, engine, registry, tag):
+    config = await unused_image(rig, engine, f"wanted:{tag}")
+    task = asyncio.create_task(rig.run("cat /image", config=config))
+    while not task.done():
+        await rig.driver.tidy()
+    assert await task == config["image"]
+
+
 async def test_logins_from_the_clients_file_and_helper(rig, engine, registry, tmp_path, monkeypatch):
     config = {"image": engine.publish("other:latest")}
     auth = base64.b64encode(f"{docker.USER}:{docker.PASSWORD}".encode()).decode()

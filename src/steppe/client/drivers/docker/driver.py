@@ -70,7 +70,7 @@ class Docker:
         self._owner = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
         self._copiers: dict[str, asyncio.Task[None]] = {}
         self._housekeeper: asyncio.Task[None] | None = None
-        self._pause_lock = asyncio.Lock()
+        self._pause_lock, self._tidy_lock = asyncio.Lock(), asyncio.Lock()
 
     async def fingerprint(self) -> Fingerprint:
         if obstacle := self._engine.obstacle():
@@ -215,17 +215,24 @@ class Docker:
 
     async def tidy(self) -> None:
         """Removes this client's stray containers, and the images that it pulled and no longer uses."""
-        collection = self._settings.gc
-        for found in await self._containers(LAUNCH_LABEL) if collection.dangling_containers.enabled else ():
+        async with self._tidy_lock:  # An engine fails the second of two removals of one thing.
+            if self._settings.gc.dangling_containers.enabled:
+                await self._remove_strays()
+            if self._settings.gc.image:
+                await self._images.collect(self._uses_image)
+
+    async def _remove_strays(self) -> None:
+        for found in await self._containers(LAUNCH_LABEL):
             if self._folder(found["Labels"][LAUNCH_LABEL]).exists():
                 continue
-            if collection.dangling_containers.dry_run:
+            if self._settings.gc.dangling_containers.dry_run:
                 log.info("container %s is a stray, and stays because of dry_run", found["Id"][:12])
             else:
                 await self._dispose_of(found)
-        if collection.image:
-            stored = (self._stored(path.name) for path in self._launches.glob("*"))
-            await self._images.collect({launch.image_id for launch in stored if launch})
+
+    def _uses_image(self, image_id: str) -> bool:
+        stored = (self._stored(path.name) for path in self._launches.glob("*"))
+        return any(launch.image_id == image_id for launch in stored if launch)
 
     async def _keep_house(self) -> None:
         collection = self._settings.gc

@@ -8,7 +8,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,21 @@ class Images:
     def __init__(self, engine: Engine, settings: DockerSettings, ledger: Path) -> None:
         self._engine, self._settings, self._ledger = engine, settings, ledger
         self._last_used: dict[str, float] = {}
+        self._wanted = Counter[str]()  # The names that starting tasks are getting.
+        self._removal = asyncio.Lock()  # An engine still shows an image that it has begun to remove.
 
     async def ensure(self, config: DockerConfig, local_dir: str, progress: Progress) -> str:
         """The ID of the task's image."""
         image = config.image.removeprefix("https://")
         if not REFERENCE.fullmatch(image):
             raise Invalid(f"{image!r} is not the name of an image")
+        self._wanted += Counter([image])
+        try:
+            return await self._get(image, config, local_dir, progress)
+        finally:
+            self._wanted -= Counter([image])
+
+    async def _get(self, image: str, config: DockerConfig, local_dir: str, progress: Progress) -> str:
         before = await self.find(image)
         if before and not config.force_pull and split_reference(image)[1] != "latest":
             return before
@@ -64,7 +74,8 @@ class Images:
 
     async def find(self, image: str) -> str | None:
         try:
-            found: str = (await self._engine.call("GET", f"/images/{image}/json"))["Id"]
+            async with self._removal:
+                found: str = (await self._engine.call("GET", f"/images/{image}/json"))["Id"]
         except NotFound:
             return None
         self._last_used[found] = time.monotonic()
@@ -73,23 +84,27 @@ class Images:
     def touch(self, image_id: str) -> None:
         self._last_used[image_id] = time.monotonic()
 
-    async def collect(self, in_use: Collection[str]) -> None:
+    async def collect(self, in_use: Callable[[str], bool]) -> None:
         for image_id, name in self._pulled().items():
-            idle_s = time.monotonic() - self._last_used.setdefault(image_id, time.monotonic())
-            if image_id in in_use or idle_s < seconds(self._settings.gc.image_delay):
-                continue
-            try:
-                tags = (await self._engine.call("GET", f"/images/{image_id}/json"))["RepoTags"] or ()
-                # With other names on it, the image is someone else's too: only our name goes.
-                await self._engine.call("DELETE", f"/images/{name if len(tags) > 1 and name in tags else image_id}")
-            except NotFound:
-                pass
-            except Conflict as error:
-                log.debug("keeping the image %s: %s", name, error)
-                self.touch(image_id)
-                continue
-            self._last_used.pop(image_id, None)
-            self._record({other: name for other, name in self._pulled().items() if other != image_id})
+            async with self._removal:
+                idle_s = time.monotonic() - self._last_used.setdefault(image_id, time.monotonic())
+                due = idle_s >= seconds(self._settings.gc.image_delay)
+                if due and name not in self._wanted and not in_use(image_id):
+                    await self._remove(image_id, name)
+
+    async def _remove(self, image_id: str, name: str) -> None:
+        try:
+            tags = (await self._engine.call("GET", f"/images/{image_id}/json"))["RepoTags"] or ()
+            # With other names on it, the image is someone else's too: only our name goes.
+            await self._engine.call("DELETE", f"/images/{name if len(tags) > 1 and name in tags else image_id}")
+        except NotFound:
+            pass
+        except Conflict as error:
+            log.debug("keeping the image %s: %s", name, error)
+            self.touch(image_id)
+            return
+        self._last_used.pop(image_id, None)
+        self._record({other: name for other, name in self._pulled().items() if other != image_id})
 
     def _pulled(self) -> dict[str, str]:
         with contextlib.suppress(ValueError):
