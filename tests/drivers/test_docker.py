@@ -9,6 +9,7 @@ import socket
 import pytest
 
 from steppe.client.drivers.base import Limits, PortMapping, StartError
+from steppe.client.drivers.docker.engine import Engine
 from tests.drivers.rig import alive, awaiting, fetch, until
 from tests.support import docker, netns
 
@@ -71,6 +72,27 @@ async def test_a_clean_up_takes_no_image_from_a_task_that_is_starting(rig, engin
     while not task.done():
         await rig.driver.tidy()
     assert await task == config["image"]
+
+
+async def test_a_slow_removal_holds_up_only_the_tasks_that_want_its_image(rig, engine, registry, monkeypatch):
+    config = await unused_image(rig, engine, "going:1")
+    begun, may_end, call = asyncio.Event(), asyncio.Event(), Engine.call
+
+    async def slow_to_remove(self, method, path, *args, **more):
+        if method == "DELETE" and path.startswith("/images/"):
+            begun.set()
+            await may_end.wait()
+        return await call(self, method, path, *args, **more)
+
+    monkeypatch.setattr(Engine, "call", slow_to_remove)
+    rig.events.clear()
+    async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+        tasks.create_task(rig.driver.tidy())
+        await begun.wait()
+        same = tasks.create_task(rig.run("cat /image", config=config))
+        assert await rig.run("cat /image") == docker.IMAGE
+        may_end.set()
+    assert (same.result(), rig.events) == (config["image"], ["Downloading image"])
 
 
 async def test_logins_from_the_clients_file_and_helper(rig, engine, registry, tmp_path, monkeypatch):

@@ -219,7 +219,7 @@ class Docker:
             if self._settings.gc.dangling_containers.enabled:
                 await self._remove_strays()
             if self._settings.gc.image:
-                await self._images.collect(self._uses_image)
+                await self._images.collect(self._images_in_use)
 
     async def _remove_strays(self) -> None:
         for found in await self._containers(LAUNCH_LABEL):
@@ -230,9 +230,9 @@ class Docker:
             else:
                 await self._dispose_of(found)
 
-    def _uses_image(self, image_id: str) -> bool:
+    def _images_in_use(self) -> set[str]:
         stored = (self._stored(path.name) for path in self._launches.glob("*"))
-        return any(launch.image_id == image_id for launch in stored if launch)
+        return {launch.image_id for launch in stored if launch}
 
     async def _keep_house(self) -> None:
         collection = self._settings.gc

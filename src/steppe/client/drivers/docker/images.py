@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Images:
         self._engine, self._settings, self._ledger = engine, settings, ledger
         self._last_used: dict[str, float] = {}
         self._wanted = Counter[str]()  # The names that starting tasks are getting.
-        self._removal = asyncio.Lock()  # An engine still shows an image that it has begun to remove.
+        self._removals: dict[str, asyncio.Event] = {}  # The image that is being removed, by its ID and its name.
 
     async def ensure(self, config: DockerConfig, local_dir: str, progress: Progress) -> str:
         """The ID of the task's image."""
@@ -73,24 +73,37 @@ class Images:
         return after
 
     async def find(self, image: str) -> str | None:
-        try:
-            async with self._removal:
-                found: str = (await self._engine.call("GET", f"/images/{image}/json"))["Id"]
-        except NotFound:
-            return None
-        self._last_used[found] = time.monotonic()
-        return found
+        """Waits out its removal, since an engine still shows an image that it has begun to remove."""
+        found: str = image
+        while True:
+            if removed := self._removals.get(found):
+                await removed.wait()
+            try:
+                found = (await self._engine.call("GET", f"/images/{image}/json"))["Id"]
+            except NotFound:
+                return None
+            if found not in self._removals:
+                self.touch(found)
+                return found
 
     def touch(self, image_id: str) -> None:
         self._last_used[image_id] = time.monotonic()
 
-    async def collect(self, in_use: Callable[[str], bool]) -> None:
+    async def collect(self, in_use: Callable[[], Collection[str]]) -> None:
+        """One call at a time. `in_use` is asked again after each removal, as tasks start meanwhile."""
+        used = in_use()
         for image_id, name in self._pulled().items():
-            async with self._removal:
-                idle_s = time.monotonic() - self._last_used.setdefault(image_id, time.monotonic())
-                due = idle_s >= seconds(self._settings.gc.image_delay)
-                if due and name not in self._wanted and not in_use(image_id):
-                    await self._remove(image_id, name)
+            idle_s = time.monotonic() - self._last_used.setdefault(image_id, time.monotonic())
+            if image_id in used or name in self._wanted or idle_s < seconds(self._settings.gc.image_delay):
+                continue
+            removed = asyncio.Event()
+            self._removals = {image_id: removed, name: removed}
+            try:
+                await self._remove(image_id, name)
+            finally:
+                self._removals = {}
+                removed.set()
+            used = in_use()
 
     async def _remove(self, image_id: str, name: str) -> None:
         try:
