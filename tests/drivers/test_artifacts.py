@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import hashlib
 import io
@@ -117,6 +118,21 @@ async def test_all_of_an_artifact_is_synced(site, monkeypatch, mode):
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     await site.fetch("f.tgz", mode=mode, destination="local/new/place")
     assert synced == {path.stat().st_ino for path in (site.local, *site.local.rglob("*"))}
+
+
+async def test_a_cancelled_fetch_does_not_sync_the_remaining_files(site, monkeypatch):
+    (site.served / "f.tgz").write_bytes(tar(*((f"f{number}", b"x") for number in range(5))))
+    loop = asyncio.get_running_loop()
+
+    async def cancel():
+        fetching.cancel()
+        await asyncio.sleep(0)  # The fetch takes its turn, and sees that it is cancelled.
+
+    monkeypatch.setattr(os, "fsync", lambda _: asyncio.run_coroutine_threadsafe(cancel(), loop).result())
+    fetching = asyncio.create_task(site.fetch("f.tgz"))
+    with pytest.raises(asyncio.CancelledError):
+        await fetching
+    assert len(list(site.local.iterdir())) == 1
 
 
 async def test_the_owner(site):

@@ -54,7 +54,7 @@ class ArtifactFetcher:
 
         def finish() -> None:
             tree = self._arrange(source, request.mode, work, cancelled)
-            _put_in_place(tree, request.mode, alloc_dir, destination, owner)
+            _put_in_place(tree, request.mode, alloc_dir, destination, owner, cancelled)
 
         try:
             if source.kind == "git":
@@ -117,16 +117,18 @@ def _subfolder(tree: Path, pattern: str) -> Path:
     return found[0]
 
 
-def _put_in_place(tree: Path, mode: str, alloc_dir: Path, destination: tuple[str, ...], owner: User | None) -> None:
+def _put_in_place(
+    tree: Path, mode: str, alloc_dir: Path, destination: tuple[str, ...], owner: User | None, cancelled: threading.Event
+) -> None:
     if mode == "file":
         files = [path for path in tree.rglob("*") if not path.is_dir()]
         if len(files) != 1:
             raise Invalid(f'mode = "file" needs an archive of one file, but this one has {len(files)}')
         with folder_beneath(alloc_dir, destination[:-1], create=True, durable=True) as folder:
-            install(files[0], folder, destination[-1], owner)
+            install(files[0], folder, destination[-1], owner, cancelled)
         return
     with folder_beneath(alloc_dir, destination, create=True, durable=True) as folder:
         if owner:
             os.fchown(folder, owner.uid, owner.gid)
         for child in tree.iterdir():
-            install(child, folder, child.name, owner)
+            install(child, folder, child.name, owner, cancelled)

@@ -4,11 +4,12 @@ import contextlib
 import errno
 import os
 import shutil
+import threading
 from pathlib import Path
 
 from steppe.client.drivers.paths import open_child, sync_folder
 from steppe.client.drivers.users import User
-from steppe.errors import Invalid
+from steppe.errors import Invalid, Unavailable
 
 DEEPEST = 100
 
@@ -22,11 +23,15 @@ def check_links(root: Path) -> None:
                 raise Invalid(f"the link {str(path.relative_to(root))!r} points outside the artifact")
 
 
-def install(source: Path, folder: int, name: str, owner: User | None, depth: int = 0) -> None:
+def install(
+    source: Path, folder: int, name: str, owner: User | None, cancelled: threading.Event, depth: int = 0
+) -> None:
     """Puts `source` at `name`. A folder is merged with one that is there, and anything else is replaced.
 
     What it holds is synced, as an artifact is fetched only once. The caller syncs `folder`.
     """
+    if cancelled.is_set():
+        raise Unavailable("cancelled")
     if depth > DEEPEST:
         raise Invalid(f"the artifact has folders nested more than {DEEPEST} deep")
     if source.is_dir() and not source.is_symlink():
@@ -35,7 +40,7 @@ def install(source: Path, folder: int, name: str, owner: User | None, depth: int
             if owner:
                 os.fchown(inner, owner.uid, owner.gid)
             for child in source.iterdir():
-                install(child, inner, child.name, owner, depth + 1)
+                install(child, inner, child.name, owner, cancelled, depth + 1)
             sync_folder(inner)
         finally:
             os.close(inner)
