@@ -74,12 +74,12 @@ class Images:
 
     async def find(self, image: str) -> str | None:
         """Waits out its removal, since an engine still shows an image that it has begun to remove."""
-        found: str = image
+        found = image
         while True:
             if removed := self._removals.get(found):
                 await removed.wait()
             try:
-                found = (await self._engine.call("GET", f"/images/{image}/json"))["Id"]
+                found = str((await self._engine.call("GET", f"/images/{image}/json"))["Id"])
             except NotFound:
                 return None
             if found not in self._removals:
