@@ -107,10 +107,16 @@ class Servers(Cluster):
                 agent.start(wait=False)
             for agent in self.servers:
                 agent.wait_until_healthy()
+            # A server is healthy once it knows the leader, which can be before the others have heard of it.
+            until("the servers to list each other", self._all_listed)
         except BaseException:
             self.close(show_logs=True)
             raise
         return self
+
+    def _all_listed(self):
+        addresses = {f"127.0.0.1:{agent.rpc}" for agent in self.servers}
+        return all(set(agent.get("status/peers")) == addresses for agent in self.servers)
 
     def leader(self, among=None):
         """The one that all of them name."""
