@@ -10,6 +10,7 @@ import os
 import resource
 import select
 import signal
+import struct
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,7 @@ SPOOL_BYTES = 1024 * 1024
 SPOOL_LIMIT_BYTES = 256 * 1024 * 1024  # With no supervisor, `cat` ends here and the task waits for a new one.
 PAUSE_CHECK_S = 0.002
 RESTART_S = 1.0
+LOG_END = struct.Struct(">qQ")  # Follows the spool's offset in its file, once a supervisor has opened the log.
 
 
 def prepare(folder: Path, name: str) -> None:
@@ -37,7 +39,12 @@ class Output:
         self._loop, self._rotated, self._on_done = loop, rotated, on_done
         self._pipe, self._spool = folder / f"{name}.pipe", folder / f"{name}.spool"
         self._offset_file, self._relay_file = folder / f"{name}.offset", folder / f"{name}.relay"
-        self._offset = int.from_bytes(self._offset_file.read_bytes())
+        noted = self._offset_file.read_bytes()
+        self._offset = int.from_bytes(noted[:8])
+        if noted[8:]:
+            rotated.resume(*LOG_END.unpack(noted[8:]))
+        # The last supervisor may have died between emptying the spool and noting that. `cat` has not gone on yet.
+        self._advance_to(self._offset if self._offset <= self._spool.stat().st_size else 0)
         self._held: int | None = os.open(self._pipe, os.O_RDWR)  # While this is open, `cat` sees no end.
         self._relay: ProcessId | None = None
         self._paused = self._scheduled = self.done = False
@@ -121,8 +128,6 @@ class Output:
         still = self._relay is None or (self._paused and self._relay.is_stopped())
         with open(self._spool, "r+b", buffering=0) as spool:
             size = os.fstat(spool.fileno()).st_size
-            if self._offset > size:  # The last supervisor died between emptying the spool and noting that.
-                self._advance_to(0)
             if size >= SPOOL_BYTES and self._relay and not self._paused:
                 self._paused = self._relay.send(signal.SIGSTOP)
             if self._offset < size:
@@ -143,7 +148,7 @@ class Output:
     def _advance_to(self, offset: int) -> None:
         self._offset = offset
         with open(self._offset_file, "r+b", buffering=0) as file:
-            file.write(offset.to_bytes(8))
+            file.write(offset.to_bytes(8) + LOG_END.pack(*self._rotated.end))
 
 
 def _has_data(fd: int) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from steppe.client.drivers.base import Logs
 from steppe.client.drivers.docker.engine import FRAME_HEADER, STDERR, Engine
 from steppe.client.supervisor.files import text_of, write_atomically
-from steppe.client.supervisor.rotation import RotatingLog
+from steppe.client.supervisor.rotation import NOWHERE, RotatingLog
 from steppe.errors import SteppeError, Unavailable
 from steppe.model.record import SECOND_NS
 
@@ -34,7 +34,8 @@ def parse_time(text: str) -> int:
 class _Stream:
     """Knows its place by the last timestamp and the number of messages that carried it."""
 
-    def __init__(self, rotated: RotatingLog, stamp: str, count: int) -> None:
+    def __init__(self, rotated: RotatingLog, stamp: str, count: int, log_end: tuple[int, int] = NOWHERE) -> None:
+        rotated.resume(*log_end)
         self.rotated, self.stamp, self.count = rotated, stamp.encode(), count
         self.pending: list[bytes] = []
         self._to_skip = 0
@@ -69,6 +70,7 @@ class LogCopier:
             _Stream(RotatingLog(logs.folder, f"{task_name}.{name}", logs.max_files, logs.max_file_bytes), *place)
             for name, place in zip(("stdout", "stderr"), places, strict=True)
         ]
+        self._flush()
 
     async def run(self) -> None:
         """Returns when the container has ended and all its output is copied."""
@@ -124,6 +126,6 @@ class LogCopier:
             if stream.pending:
                 stream.rotated.write(b"".join(stream.pending))
                 stream.pending.clear()
-        places = [(stream.stamp.decode(errors="replace"), stream.count) for stream in self._streams]
+        places = [(stream.stamp.decode(errors="replace"), stream.count, stream.rotated.end) for stream in self._streams]
         with contextlib.suppress(OSError):  # At worst, the next agent copies some lines again.
             write_atomically(self._cursor, json.dumps(places).encode())
