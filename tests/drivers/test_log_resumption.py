@@ -1,6 +1,8 @@
 """A copier that dies between writing a log and noting its place is followed by one that repeats and loses nothing."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -70,6 +72,13 @@ def test_a_spool_that_was_emptied_unnoted_is_read_from_its_start(tmp_path, super
     assert text(tmp_path) == b"refilled\n"
 
 
+def test_a_copy_of_a_log_under_a_long_number_is_left_alone(tmp_path, supervise):
+    (copy := tmp_path / "t.stdout.20260101120000123456").write_bytes(b"old\n")
+    (tmp_path / "stdout.spool").write_bytes(b"new\n")
+    supervise().run()
+    assert ((tmp_path / "t.stdout.0").read_bytes(), copy.read_bytes()) == (b"new\n", b"old\n")
+
+
 def test_an_agent_repeats_nothing_of_a_container_that_the_last_one_had_written(tmp_path):
     def copier():
         return LogCopier(None, "id", "t", Logs(folder=str(tmp_path), max_files=9, max_file_bytes=10), cursor, False)
@@ -103,6 +112,22 @@ def test_deaths_at_any_write_leave_each_byte_once(tmp_path_factory, source, step
         else:
             offset, end = offset + size, log.end
     assert text(folder) == source
+
+
+def test_a_write_that_failed_half_way_costs_no_later_output(tmp_path):
+    script = f"""
+import resource
+from steppe.client.supervisor.rotation import RotatingLog
+log = RotatingLog({str(tmp_path)!r}, "t.stdout", 2, 100)
+resource.setrlimit(resource.RLIMIT_FSIZE, (5, 5))
+log.write(b"tick\\ntick\\n")
+print(*log.end)
+"""
+    end = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, check=True).stdout.split()
+    following = RotatingLog(str(tmp_path), "t.stdout", 2, 100)
+    following.resume(*map(int, end))
+    following.write(b"tick\n")
+    assert text(tmp_path) == b"tick\ntick\n"
 
 
 def test_what_another_wrote_to_the_log_costs_no_output(tmp_path):

@@ -6,6 +6,7 @@ The task gets a pipe, because `echo > /dev/stdout` would empty a file. `cat` kee
 supervisor. A full spool is emptied with `cat` paused, which holds a flooding task to the pace of its own log.
 """
 
+import contextlib
 import os
 import resource
 import select
@@ -44,7 +45,9 @@ class Output:
         if noted[8:]:
             rotated.resume(*LOG_END.unpack(noted[8:]))
         # The last supervisor may have died between emptying the spool and noting that. `cat` has not gone on yet.
-        self._advance_to(self._offset if self._offset <= self._spool.stat().st_size else 0)
+        offset = self._offset if self._offset <= self._spool.stat().st_size else 0
+        with contextlib.suppress(OSError):  # A full disk must not leave `cat` paused.
+            self._advance_to(offset)
         self._held: int | None = os.open(self._pipe, os.O_RDWR)  # While this is open, `cat` sees no end.
         self._relay: ProcessId | None = None
         self._paused = self._scheduled = self.done = False

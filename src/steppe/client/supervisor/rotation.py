@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import stat
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ log = logging.getLogger(__name__)
 LINE_SEARCH_BYTES = 32 * 1024
 UNNOTED_LIMIT_BYTES = 1024 * 1024  # More than a writer passes on at once.
 NOWHERE = (-1, 0)
+INDEX = re.compile(r"[0-9]{1,18}")  # Fits 64 bits. A longer number is a name of the task's own.
 
 
 class RotatingLog:
@@ -44,7 +46,7 @@ class RotatingLog:
         except OSError as error:
             if not self._failing:
                 log.warning("dropping output for %s/%s*: %s", self._folder, self._prefix, error)
-            self._failing = True
+            self._failing, self.end = True, NOWHERE
         else:
             self._failing = False
 
@@ -93,4 +95,4 @@ class RotatingLog:
 
     def _indexes(self, folder: int) -> list[int]:
         suffixes = (name.removeprefix(self._prefix) for name in os.listdir(folder) if name.startswith(self._prefix))
-        return [int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit()]
+        return [int(suffix) for suffix in suffixes if INDEX.fullmatch(suffix)]
