@@ -2,8 +2,10 @@
 
 import asyncio
 import signal
+import uuid
 
 import msgspec
+import psutil
 import pytest
 
 from steppe.client.drivers.base import Limits, Logs, Mount, StartError, TaskHandle
@@ -101,6 +103,16 @@ async def test_closing_a_session_ends_its_command(rig):
     await session.close()
     check = f"while kill -0 {pid} && ! grep -q ') Z' /proc/{pid}/stat; do sleep 0.02; done"
     await asyncio.wait_for(output_of(await rig.driver.exec(handle, (*rig.shell, "-c", check), tty=False)), 60)
+
+
+async def test_closing_a_session_as_it_starts_leaves_no_command(rig):
+    handle = await rig.start(awaiting())
+    script = f"while :; do sleep 0.05; done # {uuid.uuid4()}"
+    await (await rig.driver.exec(handle, (*rig.shell, "-c", script), tty=False)).close()
+    await until(
+        "the command's end",
+        lambda: not any(script in (each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])),
+    )
 
 
 async def test_volume_mounts(rig, tmp_path):

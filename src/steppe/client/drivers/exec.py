@@ -1,12 +1,14 @@
 """`exec`: a program of the host, confined by runc."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
 import signal
 import uuid
 from pathlib import Path
+from typing import Any
 
 from steppe.client.drivers import bundle
 from steppe.client.drivers.base import ExecSession, Fingerprint, Isolation, Progress, StartError, TaskHandle, TaskLaunch
@@ -30,6 +32,7 @@ INIT_PID = "init.pid"
 RUNC_LOG = "runc.log"
 START_TIMEOUT_S = 120.0
 START_CHECK_S = 0.005
+CLOSE_TIMEOUT_S = 30.0
 CAP_SYS_ADMIN = 21
 
 
@@ -56,7 +59,9 @@ class Exec(SupervisedDriver):
         folder = self._folder(handle.launch_id)
         pid_file = folder / f"exec-{uuid.uuid4()}.pid"
 
-        def end_command() -> None:
+        async def end_command(runc_ended: asyncio.Future[int]) -> None:
+            with contextlib.suppress(TimeoutError):
+                await _await_pid_file(pid_file, runc_ended, CLOSE_TIMEOUT_S)
             if process := self._member(handle.launch_id, pid_file):
                 process.send(signal.SIGKILL)
             pid_file.unlink(missing_ok=True)
@@ -102,11 +107,8 @@ class Exec(SupervisedDriver):
         folder = self._folder(launch_id)
         ended = asyncio.ensure_future(self._supervisor.wait(self._key(launch_id)))
         try:
-            async with asyncio.timeout(START_TIMEOUT_S):
-                while not (folder / INIT_PID).exists():
-                    if ended.done():
-                        raise _failure(folder)
-                    await asyncio.wait([ended], timeout=START_CHECK_S)
+            if not await _await_pid_file(folder / INIT_PID, ended, START_TIMEOUT_S):
+                raise _failure(folder)
         except TimeoutError:
             raise StartError(f"runc did not start the task within {START_TIMEOUT_S:g} s", recoverable=True) from None
         finally:
@@ -122,6 +124,16 @@ class Exec(SupervisedDriver):
 
 def _runc(folder: Path) -> tuple[str, ...]:
     return (shutil.which("runc", path=search_path()) or "runc", "--root", str(folder / "runc"))
+
+
+async def _await_pid_file(pid_file: Path, runc_ended: asyncio.Future[Any], timeout_s: float) -> bool:
+    """runc writes the file only after the process has started. False means that it ended without doing so."""
+    async with asyncio.timeout(timeout_s):
+        while not pid_file.exists():
+            if runc_ended.done():
+                return False
+            await asyncio.wait([runc_ended], timeout=START_CHECK_S)
+    return True
 
 
 def _is_administrator() -> bool:

@@ -6,7 +6,7 @@ import errno
 import os
 import signal
 import termios
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
 from steppe.client.drivers.base import Stream
@@ -14,6 +14,9 @@ from steppe.client.drivers.base import Stream
 READ_BYTES = 64 * 1024
 END_OF_INPUT = b"\x04"
 WRAPPER_PATIENCE_S = 1.0  # For runc to reap its command, without which the task could not end.
+
+# Ends a command that runs under a wrapper. It is given the wrapper's exit.
+OnClose = Callable[[asyncio.Future[int]], Awaitable[None]]
 
 
 class LocalSession:
@@ -23,7 +26,7 @@ class LocalSession:
         stdin: int,
         outputs: dict[Stream, int],
         tty: bool,
-        on_close: Callable[[], None] | None,
+        on_close: OnClose | None,
     ) -> None:
         self._process, self._tty, self._on_close = process, tty, on_close
         self._stdin: int | None = stdin
@@ -33,7 +36,7 @@ class LocalSession:
         self._unwatch: dict[int, Callable[[int], object]] = {}
 
     @classmethod
-    async def start(cls, argv: Sequence[str], *, tty: bool, on_close: Callable[[], None] | None = None) -> Self:
+    async def start(cls, argv: Sequence[str], *, tty: bool, on_close: OnClose | None = None) -> Self:
         if tty:
             master, slave = os.openpty()
             termios.tcsetwinsize(master, (24, 80))
@@ -105,7 +108,7 @@ class LocalSession:
         while self._outputs:
             self._release(self._outputs.popitem()[1])
         if self._on_close:
-            self._on_close()
+            await self._on_close(self._exit)
             await asyncio.wait([self._exit], timeout=WRAPPER_PATIENCE_S)
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
